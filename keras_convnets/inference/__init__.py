@@ -1,0 +1,1 @@
+"""Running trained models: rewrites, test protocols, prediction and explanation."""

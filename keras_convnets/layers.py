@@ -1,0 +1,214 @@
+"""The few custom layers that saved models refer to.
+
+Their registered names and config keys are part of the saved format.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_convnets.specs import Classes, ImageSpec
+
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+if ON_TENSORFLOW:
+    import tensorflow as tf
+
+Tensor = Any  # a symbolic or back-end tensor
+Shape = tuple[int | None, ...]
+
+register = keras.saving.register_keras_serializable(package="keras_convnets")
+_skip_random = ContextVar("skip_random", default=False)
+
+
+@contextmanager
+def blank_kernels(blank: bool = True) -> Iterator[None]:
+    """Build layers without drawing random kernels, for weights about to be overwritten."""
+    token = _skip_random.set(blank)
+    try:
+        yield
+    finally:
+        _skip_random.reset(token)
+
+
+@register
+class KernelInitializer(keras.initializers.VarianceScaling):
+    """Variance scaling that `blank_kernels` can switch off."""
+
+    def __init__(self, scale: float = 2.0, distribution: str = "uniform", **kwargs: Any) -> None:
+        super().__init__(scale=scale, distribution=distribution, **kwargs)
+
+    def __call__(self, shape: Shape, dtype: str | None = None) -> Tensor:
+        return ops.zeros(shape, dtype) if _skip_random.get() else super().__call__(shape, dtype)
+
+
+@register
+class Preprocessing(keras.layers.Layer):
+    """Normalises RGB pixels in 0-255, and carries the model's `ImageSpec`."""
+
+    def __init__(self, spec: ImageSpec | dict[str, Any], **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.spec = spec if isinstance(spec, ImageSpec) else ImageSpec.from_config(spec)
+
+    def call(self, pixels: Tensor) -> Tensor:
+        x = ops.cast(pixels, "float32")
+        if self.spec.bgr:
+            # A convolution, because every export format can quantise one.
+            x = ops.conv(x, ops.array(np.eye(3, dtype="float32")[None, None, ::-1].copy()))
+        x = ops.subtract(x, np.array(self.spec.mean, "float32"))
+        return ops.cast(ops.multiply(x, 1 / np.array(self.spec.std, "float32")), self.compute_dtype)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "spec": self.spec.to_config()}
+
+    # `save_weights` writes no config, and weights are wrong without their normalisation.
+    def save_own_variables(self, store: Any) -> None:
+        store["spec"] = np.frombuffer(json.dumps(self.spec.to_config()).encode(), "uint8")
+
+    def load_own_variables(self, store: Any) -> None:
+        self.spec = self.spec_from_store(store)
+
+    @staticmethod
+    def spec_from_store(store: Any) -> ImageSpec:
+        return ImageSpec.from_config(json.loads(np.asarray(store["spec"]).tobytes()))
+
+
+@register
+class ClassScores(keras.layers.Dense):
+    """The output layer. It holds the class names, and computes in float32."""
+
+    def __init__(
+        self,
+        units: int,
+        class_names: Sequence[str] | None = None,
+        class_labels: Sequence[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(units, **{**kwargs, "dtype": "float32"})
+        self.classes = Classes.named(class_names or range(units), class_labels)
+
+    def get_config(self) -> dict[str, Any]:
+        names = {"class_names": list(self.classes.names), "class_labels": list(self.classes.labels)}
+        return {**super().get_config(), **names}
+
+
+@register
+class LocalResponseNorm(keras.layers.Layer):
+    """x / (k + alpha * the sum of squares over `size` neighbouring channels) ** 0.75.
+
+    `alpha` is not divided by `size`. The sum is a banded 1x1 convolution, which unlike
+    TensorFlow's own operation has bfloat16 kernels and is quick in every export format.
+    """
+
+    def __init__(self, k: float, alpha: float, size: int = 5, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.k, self.alpha, self.size = k, alpha, size
+
+    def call(self, x: Tensor) -> Tensor:
+        if self.compute_dtype == "float16":  # squares overflow from 256 up
+            x = ops.cast(x, "float32")
+        channel = np.arange(x.shape[-1])
+        band = self.alpha * (abs(channel[:, None] - channel) <= self.size // 2)
+        kernel = ops.cast(band[None, None].astype("float32"), x.dtype)
+        root = ops.rsqrt(ops.conv(ops.square(x), kernel) + self.k)
+        return ops.cast(x * (root * ops.sqrt(root)), self.compute_dtype)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "k": self.k, "alpha": self.alpha, "size": self.size}
+
+
+@register
+class CeilMaxPool(keras.layers.Layer):
+    """Caffe's 3x3/2 max pool, which rounds its output size up. For inputs of zero or more."""
+
+    def call(self, x: Tensor) -> Tensor:
+        if all(side is not None and side % 2 == 0 for side in x.shape[1:3]):
+            return ops.max_pool(x, 3, 2, "same")  # the same windows, without a padded copy
+        return ops.max_pool(ops.pad(x, [(0, 0), (0, 1), (0, 1), (0, 0)]), 3, 2, "valid")
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        batch, height, width, channels = input_shape
+        return batch, height and height // 2, width and width // 2, channels
+
+
+@register
+class GridAveragePool(keras.layers.Layer):
+    """Averages a map of any size, known or not, into PyTorch's adaptive grid of cells."""
+
+    def __init__(self, side: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.side = side
+
+    def _cells(self, length: Tensor) -> Tensor:
+        cell, position = ops.arange(self.side)[:, None], ops.arange(length)[None]
+        starts_before = cell * length < (position + 1) * self.side
+        ends_after = (cell + 1) * length > position * self.side
+        inside = ops.cast(ops.logical_and(starts_before, ends_after), "float32")
+        return ops.cast(inside / ops.sum(inside, axis=1, keepdims=True), self.compute_dtype)
+
+    def call(self, x: Tensor) -> Tensor:
+        _, height, width, _ = ops.shape(x)
+        x = ops.matmul(ops.transpose(x, (0, 3, 1, 2)), ops.transpose(self._cells(width)))
+        x = ops.matmul(ops.transpose(x, (0, 1, 3, 2)), ops.transpose(self._cells(height)))
+        return ops.transpose(x, (0, 3, 2, 1))
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape[0], self.side, self.side, input_shape[3]
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "side": self.side}
+
+
+def _replica_count() -> int:
+    return tf.distribute.get_strategy().num_replicas_in_sync if ON_TENSORFLOW else 1
+
+
+@register
+class BatchNorm(keras.layers.BatchNormalization):
+    """Batch norm that is synchronised across replicas, and one fused kernel on a single one."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "synchronized": ON_TENSORFLOW})
+
+    def call(self, x: Tensor, training: bool | None = None) -> Tensor:
+        learning = bool(training and self.trainable)
+        if not ON_TENSORFLOW or (learning and _replica_count() > 1):
+            return super().call(x, training=training)
+        y, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
+            x=x,
+            scale=self.gamma.value,
+            offset=self.beta.value,
+            mean=[] if learning else self.moving_mean.value,
+            variance=[] if learning else self.moving_variance.value,
+            epsilon=self.epsilon,
+            is_training=learning,
+        )
+        if learning:
+            # The kernel returns the unbiased variance; Keras tracks the biased one.
+            variance *= 1 - 1 / tf.cast(tf.size(x) // x.shape[-1], tf.float32)
+            for moving, batch in ((self.moving_mean, mean), (self.moving_variance, variance)):
+                moving.assign(moving.value * self.momentum + batch * (1 - self.momentum))
+        return y
+
+
+@register
+class ReplicaDropout(keras.layers.Dropout):
+    """Dropout that draws another mask on each replica; Keras' own draws the same."""
+
+    def call(self, x: Tensor, training: bool = False) -> Tensor:
+        if not (training and self.rate > 0 and _replica_count() > 1):
+            return super().call(x, training=training)
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        seed = tf.random.fold_in(self.seed_generator.next(), replica)
+        return keras.random.dropout(x, self.rate, seed=seed)

@@ -1,0 +1,1 @@
+"""The networks, as flat functional Keras models."""

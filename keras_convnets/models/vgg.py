@@ -1,0 +1,175 @@
+"""VGG: Simonyan and Zisserman, arXiv 1409.1556."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_convnets.description import preprocessing_of
+from keras_convnets.errors import UserError, require_choice
+from keras_convnets.files import PathLike
+from keras_convnets.layers import (
+    GridAveragePool,
+    LocalResponseNorm,
+    ReplicaDropout,
+    Shape,
+    Tensor,
+    blank_kernels,
+)
+from keras_convnets.models import parts
+from keras_convnets.pretrained.loading import find_weights
+from keras_convnets.pretrained.weights import OUTPUT_LAYER, Weights
+
+BLOCK_WIDTHS = (64, 128, 256, 512, 512)
+# The kernel sizes in each block: the paper's table 1.
+CONFIGS = {
+    "A": ((3,), (3,), (3, 3), (3, 3), (3, 3)),
+    "A-LRN": ((3,), (3,), (3, 3), (3, 3), (3, 3)),
+    "B": ((3, 3), (3, 3), (3, 3), (3, 3), (3, 3)),
+    "C": ((3, 3), (3, 3), (3, 3, 1), (3, 3, 1), (3, 3, 1)),
+    "D": ((3, 3), (3, 3), (3, 3, 3), (3, 3, 3), (3, 3, 3)),
+    "E": ((3, 3), (3, 3), (3, 3, 3, 3), (3, 3, 3, 3), (3, 3, 3, 3)),
+}
+NAMES = {
+    "A": "vgg11",
+    "A-LRN": "vgg11-lrn",
+    "B": "vgg13",
+    "C": "vgg16-c",
+    "D": "vgg16",
+    "E": "vgg19",
+}
+# The dense layers between the last block and the output.
+HEADS = {"dense": ("fc1", "fc2"), "fc1": ("fc1",), "pooled": ()}
+STRIDE = 32
+_BATCH_NORM_EPSILON = 1e-5
+_FROM_NET_A = ("block1_conv1", "block2_conv1", "block3_conv1", "block3_conv2", "fc1", "fc2")
+
+
+def VGG(
+    config: str = "D",
+    *,
+    include_top: bool = True,
+    weights: PathLike | None = None,
+    input_tensor: Tensor | None = None,
+    input_shape: Shape | None = None,
+    pooling: str | None = None,
+    classes: int | Sequence[str] | None = None,
+    classifier_activation: Any = "softmax",
+    width: float = 1.0,
+    batch_norm: bool = False,
+    dropout: float = 0.5,
+    head: str | None = None,
+    name: str | None = None,
+) -> keras.Model:
+    """Build one of the paper's networks. It takes RGB pixels in 0-255.
+
+    Args:
+        config: The paper's letter: "A", "A-LRN", "B", "C", "D" or "E".
+        include_top: Whether to end in class scores.
+        weights: None, "imagenet", another name from `keras-convnets list`, or a file.
+        input_tensor: A Keras tensor to build on.
+        input_shape: (height, width, 3), at least 32x32.
+        pooling: None, "avg" or "max", when there is no top.
+        classes: A count or a list of names. By default the weights' own, or 1000.
+            Other classes than the weights' get a fresh output layer.
+        classifier_activation: "softmax", or None for logits.
+        width: A multiplier for every layer's channels.
+        batch_norm: Whether batch norm follows each convolution.
+        dropout: The rate in the head.
+        head: "dense" for the paper's two 4096-wide layers, "fc1" for the first alone, or
+            "pooled" for a global average. By default the weights' own, or "dense".
+        name: The model's name.
+    """
+    require_choice("VGG config", config, CONFIGS)
+    require_choice("head", head, (None, *HEADS))
+    parts.check_options(width, pooling, dropout)
+    network = NAMES[config] + ("-bn" if batch_norm else "")
+    loaded = find_weights(weights, network)
+    top = parts.Top.resolve(classes, classifier_activation, loaded)
+    head = head or _head_of(loaded)
+    default_shape = parts.default_input_shape(include_top, loaded)
+    images = parts.image_input(input_tensor, input_shape, default_shape, STRIDE)
+
+    with blank_kernels(loaded is not None):
+        x = _blocks(parts.preprocess(images, loaded), config, width, batch_norm)
+        if not include_top:
+            x = parts.global_pool(x, pooling)
+        elif head == "pooled":
+            x = ReplicaDropout(dropout, name="dropout")(parts.global_pool(x, "avg"))
+        else:
+            x = _dense_head(x, HEADS[head], width, dropout, loaded)
+    outputs = top(x) if include_top else x
+    if loaded:
+        fresh = () if top.pretrained and head == _head_of(loaded) else (OUTPUT_LAYER,)
+        loaded.load_into(keras.Model(images, outputs, name=network), fresh)
+    return keras.Model(parts.source_input(images), outputs, name=name or network)
+
+
+def _head_of(weights: Weights | None) -> str:
+    if weights is None or weights.classes is None:
+        return "dense"
+    return next(head for head, names in HEADS.items() if weights.arrays.keys() >= set(names))
+
+
+def _blocks(x: Tensor, config: str, width: float, batch_norm: bool) -> Tensor:
+    epsilon = _BATCH_NORM_EPSILON if batch_norm else None
+    for block, (channels, sizes) in enumerate(zip(BLOCK_WIDTHS, CONFIGS[config], strict=True), 1):
+        for index, size in enumerate(sizes, 1):
+            name = f"block{block}_conv{index}"
+            x = parts.conv_unit(x, parts.scaled(channels, width), size, name, epsilon)
+        if config == "A-LRN" and block == 1:
+            x = LocalResponseNorm(k=2.0, alpha=1e-4, name="block1_lrn")(x)
+        x = keras.layers.MaxPooling2D(2, name=f"block{block}_pool")(x)
+    return x
+
+
+def _dense_head(
+    x: Tensor, names: Sequence[str], width: float, dropout: float, weights: Weights | None
+) -> Tensor:
+    if weights and "fc1" in weights.arrays:
+        # Other input sizes are pooled to the grid that the weights expect, as in torchvision.
+        cells = weights.arrays["fc1"][0].shape[0] // x.shape[-1]
+        if None in x.shape[1:3] or x.shape[1] * x.shape[2] != cells:
+            x = GridAveragePool(max(1, math.isqrt(cells)), name="grid_pool")(x)
+    elif None in x.shape[1:3]:
+        raise UserError(
+            "VGG's dense layers need a fixed input_shape, such as (224, 224, 3). For any size, "
+            'use include_top=False, head="pooled" or to_fully_convolutional.'
+        )
+    x = keras.layers.Flatten(name="flatten")(x)
+    for name in names:
+        x = parts.dense_unit(x, parts.scaled(4096, width), name)
+        x = ReplicaDropout(dropout, name=f"{name}_dropout")(x)
+    return x
+
+
+def VGG11(**options: Any) -> keras.Model:
+    """The paper's net A. See `VGG` for the options."""
+    return VGG("A", **options)
+
+
+def VGG13(**options: Any) -> keras.Model:
+    """The paper's net B. See `VGG` for the options."""
+    return VGG("B", **options)
+
+
+def VGG16(**options: Any) -> keras.Model:
+    """The paper's net D. See `VGG` for the options."""
+    return VGG("D", **options)
+
+
+def VGG19(**options: Any) -> keras.Model:
+    """The paper's net E. See `VGG` for the options."""
+    return VGG("E", **options)
+
+
+def preinitialize(model: keras.Model, net_a: keras.Model) -> None:
+    """Copy net A's first four convolutions and its three dense layers into a deeper VGG."""
+    source = Weights.of_model(net_a, origin=net_a.name)
+    units = (*_FROM_NET_A, OUTPUT_LAYER)
+    copied = {name for unit in units for name in (unit, f"{unit}_bn")}
+    arrays = {name: values for name, values in source.arrays.items() if name in copied}
+    fresh = [layer.name for layer in model.layers if layer.name not in copied]
+    Weights(source.origin, arrays, source.spec).load_into(model, fresh)
+    preprocessing_of(model).spec = source.spec

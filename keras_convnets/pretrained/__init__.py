@@ -1,0 +1,1 @@
+"""Published weights. The only code that knows foreign formats."""
