@@ -1,0 +1,1 @@
+"""Images and data sets: finding, decoding, checking and augmenting them."""

@@ -1,0 +1,72 @@
+"""Where views lie in a scaled image, and cutting them out.
+
+The arithmetic uses only operators, so the serving graph runs the same code on tensors.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from keras_convnets.data.decoding import OVERSAMPLING, Decoded, ImageLike, decode
+from keras_convnets.specs import ImageSpec
+
+# Past this, only the parts that are needed are resized, so that a thin strip stays cheap.
+_WHOLE_RESIZE_PIXELS = 4_000_000
+
+
+def cover_box(crop: tuple[int, int], scale: int) -> tuple[int, int]:
+    """The crop's shape, enlarged until its short side is `scale`."""
+    return crop[0] * scale // min(crop), crop[1] * scale // min(crop)
+
+
+def scaled_size(
+    height: Any, width: Any, box: tuple[int, int], maximum: Callable[..., Any] = max
+) -> tuple[Any, Any]:
+    """The smallest size in the image's proportions that covers `box`."""
+    return maximum(box[0], height * box[1] // width), maximum(box[1], width * box[0] // height)
+
+
+def share(slack: Any, part: Any, parts: int) -> Any:
+    """`slack * part / parts`, with halves rounded to even as in torchvision's centre crop."""
+    amount = slack * part
+    return (2 * amount + parts - 1 + amount // parts % 2) // (2 * parts)
+
+
+class ScaledImage:
+    """An image as if resized to cover a box: bilinear with antialiasing, like torchvision."""
+
+    def __init__(self, image: Image.Image, box: tuple[int, int]) -> None:
+        self._image = image
+        self.height, self.width = scaled_size(image.height, image.width, box)
+
+    @cached_property
+    def pixels(self) -> np.ndarray:
+        return np.asarray(self._image.resize((self.width, self.height), Image.Resampling.BILINEAR))
+
+    def cut(self, top: int, left: int, height: int, width: int) -> np.ndarray:
+        if self.height * self.width <= _WHOLE_RESIZE_PIXELS:
+            return self.pixels[top : top + height, left : left + width]
+        w, h = self._image.size
+        box = (
+            left * w / self.width,
+            top * h / self.height,
+            (left + width) * w / self.width,
+            (top + height) * h / self.height,
+        )
+        return np.asarray(self._image.resize((width, height), Image.Resampling.BILINEAR, box))
+
+
+def decode_for(source: ImageLike, spec: ImageSpec, scale: int) -> Decoded:
+    """Decode with enough pixels for views at this scale."""
+    return decode(source, OVERSAMPLING * max(cover_box(spec.crop, scale)), spec.white_level)
+
+
+def center_view(image: Image.Image, spec: ImageSpec) -> np.ndarray:
+    scaled = ScaledImage(image, cover_box(spec.crop, spec.resize))
+    height, width = spec.crop
+    return scaled.cut(
+        share(scaled.height - height, 1, 2), share(scaled.width - width, 1, 2), height, width
+    )
