@@ -1,0 +1,1 @@
+"""One training path, for `train`, `tune` and the demo."""

@@ -1,0 +1,147 @@
+"""Choosing a `tf.distribute` strategy, and moving arrays to and from its replicas."""
+
+import json
+import os
+import zlib
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_convnets.errors import UserError
+from keras_convnets.layers import ON_TENSORFLOW
+
+
+def choose_strategy(
+    devices: int | None = None, strategy: tf.distribute.Strategy | None = None
+) -> tf.distribute.Strategy:
+    """The user's strategy; else all workers in TF_CONFIG; else this machine's GPUs, or its CPU."""
+    if not ON_TENSORFLOW:
+        raise UserError("Training needs Keras' TensorFlow back end. Set KERAS_BACKEND=tensorflow.")
+    if strategy is not None:
+        if devices is not None:
+            raise UserError("Pass either devices or strategy, not both.")
+        return strategy
+    if devices is not None and devices < 1:
+        raise UserError(f"devices must be 1 or more; got {devices}.")
+    if _cluster_size() > 1:
+        return _multi_worker_strategy(devices)
+    return tf.distribute.MirroredStrategy(_local_devices(devices))
+
+
+def _cluster_size() -> int:
+    try:
+        cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
+        return sum(map(len, cluster.values()))
+    except (ValueError, AttributeError, TypeError) as error:
+        raise UserError(f"TF_CONFIG is not a JSON cluster description: {error}") from error
+
+
+@cache  # a process can join its cluster only once
+def _multi_worker_strategy(devices: int | None) -> tf.distribute.Strategy:
+    if devices not in (None, 1) or (devices and tf.config.get_visible_devices("GPU")):
+        raise UserError("With TF_CONFIG, choose each worker's GPUs with CUDA_VISIBLE_DEVICES.")
+    try:
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    except RuntimeError as error:
+        raise UserError(
+            "TensorFlow has already started, so it cannot join the cluster. Create "
+            "tf.distribute.MultiWorkerMirroredStrategy() first, and pass it as strategy."
+        ) from error
+
+
+def _local_devices(count: int | None) -> list[str]:
+    gpus = tf.config.get_visible_devices("GPU")
+    if gpus:
+        names = [device.name for device in tf.config.list_logical_devices("GPU")]
+        if count and count > len(names):
+            raise UserError(f"{count} devices were asked for, but there are {len(names)} GPUs.")
+        return names[:count]
+    cpu, count = tf.config.list_physical_devices("CPU")[0], count or 1
+    if count > len(tf.config.get_logical_device_configuration(cpu) or [cpu]):
+        try:
+            tf.config.set_logical_device_configuration(
+                cpu, [tf.config.LogicalDeviceConfiguration()] * count
+            )
+        except RuntimeError as error:
+            raise UserError(
+                f"TensorFlow has already started with fewer than {count} CPU devices. "
+                "Train before building or loading any model, or in a new process."
+            ) from error
+    return [f"/cpu:{index}" for index in range(count)]
+
+
+class Replicas:
+    """This process's view of a strategy."""
+
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        supported = (
+            tf.distribute.MirroredStrategy,
+            tf.distribute.MultiWorkerMirroredStrategy,
+            tf.distribute.OneDeviceStrategy,
+        )
+        if not (isinstance(strategy, supported) or strategy.num_replicas_in_sync == 1):
+            raise UserError(
+                f"{type(strategy).__name__} is not supported. Use MirroredStrategy, "
+                "MultiWorkerMirroredStrategy or OneDeviceStrategy."
+            )
+        self.strategy = strategy
+        self.count: int = strategy.num_replicas_in_sync
+        self.local_ids: list[int] = []
+        self._distribute(lambda replica: self.local_ids.append(replica) or 0)  # type: ignore[func-returns-value]
+        self.is_chief = 0 in self.local_ids
+        self.has_remote = len(self.local_ids) < self.count
+
+    @cached_property
+    def is_one_gpu(self) -> bool:
+        with self.strategy.scope():
+            return self.count == 1 and "GPU" in tf.Variable(0.0).device
+
+    def _distribute(self, value_of: Callable[[int], Any]) -> Any:
+        return self.strategy.experimental_distribute_values_from_function(
+            lambda context: value_of(context.replica_id_in_sync_group)
+        )
+
+    def local_parts(self, items: Sequence[Any]) -> list[Sequence[Any]]:
+        """This process's replicas' equal shares of a global batch."""
+        size = len(items) // self.count
+        return [items[replica * size : (replica + 1) * size] for replica in self.local_ids]
+
+    def distribute(self, parts: Sequence[Any]) -> Any:
+        """One value, or tuple of values, for each local replica."""
+        by_id = dict(zip(self.local_ids, parts, strict=True))
+        return self._distribute(lambda replica: tf.nest.map_structure(tf.constant, by_id[replica]))
+
+    def gathering(self, model: keras.Model) -> Callable[[Sequence[np.ndarray]], np.ndarray]:
+        """A function from local parts to the whole batch's first output, on every worker."""
+
+        def first_output(x: tf.Tensor) -> tf.Tensor:
+            output = tf.nest.flatten(model(x, training=False))[0]
+            return tf.cast(output, tf.float32) if self.count > 1 else output
+
+        @tf.function(autograph=False)
+        def run(x: Any) -> tf.Tensor:
+            return self.strategy.gather(self.strategy.run(first_output, (x,)), axis=0)
+
+        return lambda parts: run(self.distribute(parts)).numpy()
+
+    def all_values(self, value: int) -> list[int]:
+        """Every replica's value. Across workers this also waits for them all."""
+        if not self.has_remote:
+            return [value]
+        return (
+            self._gather(self.distribute([np.array([value])] * len(self.local_ids)))
+            .numpy()
+            .tolist()
+        )
+
+    def require_agreement(self, state: str, what: str) -> None:
+        if len(set(self.all_values(zlib.crc32(state.encode())))) > 1:
+            raise UserError(f"The workers have different {what}.")
+
+    @cached_property
+    def _gather(self) -> Callable[[Any], tf.Tensor]:
+        return tf.function(lambda values: self.strategy.gather(values, axis=0), autograph=False)

@@ -1,0 +1,54 @@
+"""The learning rate, the best epoch and when to stop, all as functions of the history.
+
+With no counters of their own, they cannot be lost in a restart.
+"""
+
+import math
+from collections.abc import Sequence
+
+from keras_convnets.training.recipe import Recipe
+
+History = Sequence[dict[str, float]]
+
+_PLATEAU_DROPS = 3
+
+
+def best_epoch(history: History) -> int:
+    """The index of the highest validation accuracy; the lower loss breaks a tie."""
+    return max(
+        range(len(history)), key=lambda i: (history[i]["val_accuracy"], -history[i]["val_loss"])
+    )
+
+
+def _plateaus(history: History, patience: int) -> int:
+    best, waited, plateaus = -math.inf, 0, 0
+    for row in history:
+        waited = 0 if row["val_accuracy"] > best else waited + 1
+        best = max(best, row["val_accuracy"])
+        if waited == patience:
+            waited, plateaus = 0, plateaus + 1
+    return plateaus
+
+
+def rate_factor(recipe: Recipe, history: History, step: int, steps_per_epoch: int) -> float:
+    """What multiplies the recipe's learning rate at this step of the epoch after `history`."""
+    done = len(history) * steps_per_epoch + step
+    total = recipe.epochs * steps_per_epoch
+    warmup = min(round(recipe.warmup_epochs * steps_per_epoch), total // 4)
+    if done < warmup:
+        return (done + 1) / warmup
+    if recipe.schedule == "cosine":
+        return (1 + math.cos(math.pi * (done - warmup) / (total - warmup))) / 2
+    if recipe.schedule == "step":
+        return recipe.decay_factor ** (len(history) // recipe.decay_epochs)
+    if recipe.schedule == "plateau":
+        return recipe.decay_factor ** _plateaus(history, recipe.decay_epochs)
+    return 1.0
+
+
+def is_finished(recipe: Recipe, history: History) -> bool:
+    if recipe.schedule == "plateau" and _plateaus(history, recipe.decay_epochs) > _PLATEAU_DROPS:
+        return True
+    if recipe.early_stopping and _plateaus(history, recipe.early_stopping):
+        return True
+    return len(history) >= recipe.epochs
