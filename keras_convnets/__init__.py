@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from keras_convnets.api import evaluate, explain, export, extract_features, predict
     from keras_convnets.data.checking import check
     from keras_convnets.data.decoding import read_image
-    from keras_convnets.opening import load_model
+    from keras_convnets.opening import load_model, open_predictor
     from keras_convnets.training.trainer import train
     from keras_convnets.training.tuning import tune
 
@@ -28,6 +28,7 @@ _LAZY = {
     "export": "api",
     "extract_features": "api",
     "load_model": "opening",
+    "open_predictor": "opening",
     "predict": "api",
     "read_image": "data.decoding",
     "train": "training.trainer",
@@ -51,6 +52,7 @@ __all__ = [
     "extract_features",
     "inception_block",
     "load_model",
+    "open_predictor",
     "predict",
     "preinitialize",
     "read_image",

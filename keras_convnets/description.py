@@ -7,7 +7,7 @@ from pathlib import Path
 import keras
 
 from keras_convnets.errors import UserError
-from keras_convnets.layers import ClassScores, Preprocessing, blank_kernels
+from keras_convnets.layers import NamedOutput, Preprocessing, blank_kernels
 from keras_convnets.specs import Classes, ImageSpec
 
 RUN_MODEL_FILE = "model.keras"
@@ -45,7 +45,7 @@ def output_layer(model: keras.Model) -> keras.Layer:
 def classes_of(model: keras.Model) -> Classes:
     """The stored classes; for an output layer of the user's own, their numbers."""
     last = output_layer(model)
-    if isinstance(last, ClassScores):
+    if isinstance(last, NamedOutput):
         return last.classes
     if not isinstance(last, keras.layers.Dense | keras.layers.Activation | keras.layers.Softmax):
         raise UserError(

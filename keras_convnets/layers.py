@@ -13,6 +13,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_convnets.errors import UserError
 from keras_convnets.specs import Classes, ImageSpec
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
@@ -22,8 +23,17 @@ if ON_TENSORFLOW:
 Tensor = Any  # a symbolic or back-end tensor
 Shape = tuple[int | None, ...]
 
+
 register = keras.saving.register_keras_serializable(package="keras_convnets")
 _skip_random = ContextVar("skip_random", default=False)
+
+
+def require_tensorflow() -> None:
+    if not ON_TENSORFLOW:
+        raise UserError(
+            "Only the builders and rewrites run on other Keras back ends. For training, "
+            "prediction and export, set KERAS_BACKEND=tensorflow."
+        )
 
 
 @contextmanager
@@ -81,23 +91,32 @@ class Preprocessing(keras.layers.Layer):
         return ImageSpec.from_config(json.loads(np.asarray(store["spec"]).tobytes()))
 
 
-@register
-class ClassScores(keras.layers.Dense):
-    """The output layer. It holds the class names, and computes in float32."""
+class NamedOutput(keras.layers.Layer):
+    """An output layer. It holds the class names, and computes in float32."""
 
     def __init__(
         self,
-        units: int,
-        class_names: Sequence[str] | None = None,
+        *args: Any,
+        class_names: Sequence[str],
         class_labels: Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(units, **{**kwargs, "dtype": "float32"})
-        self.classes = Classes.named(class_names or range(units), class_labels)
+        super().__init__(*args, **{**kwargs, "dtype": "float32"})
+        self.classes = Classes.named(class_names, class_labels)
 
     def get_config(self) -> dict[str, Any]:
         names = {"class_names": list(self.classes.names), "class_labels": list(self.classes.labels)}
         return {**super().get_config(), **names}
+
+
+@register
+class ClassScores(NamedOutput, keras.layers.Dense):
+    """One score for each class."""
+
+
+@register
+class ClassScoreMap(NamedOutput, keras.layers.Conv2D):
+    """One score for each class at each position."""
 
 
 @register

@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -18,8 +19,6 @@ ImageLike = PathLike | bytes | Image.Image | np.ndarray
 
 MAX_PIXELS = 250_000_000
 TOO_LARGE = f"larger than the limit of {MAX_PIXELS // 10**6} megapixels"
-# JPEG is decoded at 1/2, 1/4 or 1/8 size only while that leaves this many times what is needed.
-OVERSAMPLING = 2
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
 _UPRIGHT = {
@@ -34,6 +33,9 @@ _UPRIGHT = {
 # Bicubic resizing overshoots 0-255 by a little; mean subtraction by a lot.
 _OVERSHOOT = 48
 _STANDARDISED_MAX = 16
+
+# A caller may pass one lazily opened image several times, and loading it is not thread-safe.
+_USERS_IMAGE_LOCK = threading.Lock()
 
 pillow_heif.register_heif_opener()
 if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's default would refuse a 200-megapixel photo
@@ -68,6 +70,8 @@ def decode(
     """Decode, at reduced size if the format allows it and `min_side` pixels are enough."""
     try:
         if isinstance(source, Image.Image):
+            with _USERS_IMAGE_LOCK:
+                source.load()
             return _from_pillow(source, source.size, white_level)
         if isinstance(source, bytes | bytearray | memoryview):
             return _from_file(io.BytesIO(source), min_side, white_level)

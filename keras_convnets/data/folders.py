@@ -46,6 +46,15 @@ def walk(folder: str, seen: set[str] | None = None) -> Iterator[str]:
             yield entry.path
 
 
+def is_flat_folder(path: Path) -> bool:
+    return path.is_dir() and not _subfolders(str(path)) and not (path / "features.json").exists()
+
+
+def files_in(folder: Path) -> list[str]:
+    """The files that may be images, in a folder without labels."""
+    return [file for file in walk(str(folder)) if not is_sidecar(file)]
+
+
 def _split_folders(root: str) -> dict[str, str]:
     """The split folders under `root`, or nothing if its folders are classes."""
     folders = _subfolders(root)

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from keras_convnets.data.decoding import OVERSAMPLING, Decoded, ImageLike, decode
+from keras_convnets.data.decoding import Decoded, ImageLike, decode
 from keras_convnets.specs import ImageSpec
 
+# Reduced JPEG decoding is cruder than the resize, so it stops at this many times the size needed.
+_OVERSAMPLING = 2
 # Past this, only the parts that are needed are resized, so that a thin strip stays cheap.
 _WHOLE_RESIZE_PIXELS = 4_000_000
 
@@ -59,9 +61,13 @@ class ScaledImage:
         return np.asarray(self._image.resize((width, height), Image.Resampling.BILINEAR, box))
 
 
-def decode_for(source: ImageLike, spec: ImageSpec, scale: int) -> Decoded:
-    """Decode with enough pixels for views at this scale."""
-    return decode(source, OVERSAMPLING * max(cover_box(spec.crop, scale)), spec.white_level)
+def decoding_side(spec: ImageSpec, scale: int) -> int:
+    """How small a decoder may make an image for views at this scale."""
+    return _OVERSAMPLING * max(cover_box(spec.crop, scale))
+
+
+def decode_for(source: ImageLike, spec: ImageSpec, scale: int | None = None) -> Decoded:
+    return decode(source, decoding_side(spec, scale or spec.resize), spec.white_level)
 
 
 def center_view(image: Image.Image, spec: ImageSpec) -> np.ndarray:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
 from keras_convnets.console import note, progress
 from keras_convnets.data.decoding import Decoded, ImageLike, open_file
@@ -70,6 +71,12 @@ def survey(
                 usable.append(result)
             advance(1)
     return usable, problems
+
+
+def fingerprints(examples: Sequence[Example]) -> list[Checked]:
+    """Only the digests, which cost far less than decoding. Unreadable files are left out."""
+    nothing = Decoded(Image.Image(), (0, 0))
+    return survey(examples, lambda _position, _source: nothing)[0]
 
 
 def announce(problems: Sequence[Problem]) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from keras_convnets.description import all_layers, image_spec, main_path, output_layer
-from keras_convnets.errors import UserError
+from keras_convnets.description import all_layers, classes_of, image_spec, main_path, output_layer
 from keras_convnets.layers import (
     BatchNorm,
+    ClassScoreMap,
     ClassScores,
     Preprocessing,
     Shape,
@@ -66,13 +66,25 @@ def to_fully_convolutional(model: keras.Model) -> keras.Model:
     original size gives a 1x1 map that equals the original's logits.
     """
     model = main_path(model)
-    spec, last = image_spec(model), output_layer(model)
+    spec, classes, last = image_spec(model), classes_of(model), output_layer(model)
+    dense = [layer for layer in all_layers(model) if isinstance(layer, layers.Dense)]
     sliding = {
         layers.GlobalAveragePooling2D: layers.AveragePooling2D,
         layers.GlobalMaxPooling2D: layers.MaxPooling2D,
     }
     grids = _input_grids(model, spec.crop)
     flattened: list[Shape] = []
+
+    def as_convolution(layer: keras.Layer) -> keras.Layer:
+        shape = layer.units, flattened.pop() if flattened else 1
+        config = {key: getattr(layer, key) for key in ("name", "use_bias", "kernel_initializer")}
+        if layer is dense[-1]:
+            return ClassScoreMap(
+                *shape, class_names=classes.names, class_labels=classes.labels, **config
+            )
+        return layers.Conv2D(
+            *shape, activation=layer.activation, dtype=layer.dtype_policy, **config
+        )
 
     def rule(layer: keras.Layer, x: Tensor) -> Tensor:
         if isinstance(layer, Preprocessing):
@@ -83,20 +95,9 @@ def to_fully_convolutional(model: keras.Model) -> keras.Model:
         if type(layer) in sliding:
             return sliding[type(layer)](grids[layer.name], 1, name=layer.name)(x)
         if isinstance(layer, layers.Dense):
-            conv = layers.Conv2D(
-                layer.units,
-                flattened.pop() if flattened else 1,
-                activation=None if layer is last else layer.activation,
-                use_bias=layer.use_bias,
-                kernel_initializer=layer.kernel_initializer,
-                dtype=layer.dtype_policy,
-                name=layer.name,
-            )
-            return apply_with(conv, x, layer.weights)
+            return apply_with(as_convolution(layer), x, layer.weights)
         return x if layer is last and not layer.weights else copy_layer(layer, x)
 
-    if not any(isinstance(layer, layers.Dense) for layer in all_layers(model)):
-        raise UserError(f"{model.name} has no dense layer to convert; build it with its top.")
     return rewrite(model, rule, (None, None, 3))
 
 
@@ -148,3 +149,8 @@ def for_training(model: keras.Model, policy: str) -> keras.Model:
         return copy_layer(layer, x, dtype=policy)
 
     return rewrite(model, rule)
+
+
+def in_float32(model: keras.Model) -> keras.Model:
+    """Return a copy of the main path in float32, layer for layer."""
+    return rewrite(main_path(model), lambda layer, x: copy_layer(layer, x, dtype="float32"))

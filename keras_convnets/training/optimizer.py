@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from keras_convnets.pretrained.weights import OUTPUT_LAYER
 from keras_convnets.training.recipe import Recipe
 
 _ADAM_BETA2 = 0.999
@@ -23,8 +22,6 @@ class RecipeOptimizer(keras.optimizers.Optimizer):
         self._recipe = recipe
         trained = model.trainable_weights
         self.build(trained)
-        head = {id(weight) for weight in model.get_layer(OUTPUT_LAYER).weights}
-        self._rates = [recipe.head_rate if id(weight) in head else 1.0 for weight in trained]
         self._decays = [recipe.weight_decay * (weight.name == "kernel") for weight in trained]
         self.targets = trained
         self.momenta = self._slots("momentum", True)
@@ -43,7 +40,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):
         if recipe.clip_norm:
             gradients, _ = tf.clip_by_global_norm(gradients, recipe.clip_norm)
         for index, gradient in enumerate(gradients):
-            self._update(index, gradient, rate * self._rates[index], number)
+            self._update(index, gradient, rate, number)
         if self.averages:
             # A short memory at first, so that the average soon forgets the random start.
             kept = tf.minimum(recipe.averaging, (number - 1) / (number + 8))

@@ -1,7 +1,7 @@
 """How to train: a small, validated set of keys, read from and written to TOML."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -25,7 +25,7 @@ _MAX_FILE_BYTES = 100_000
 
 
 def _as_range(value: Any) -> Any:
-    parts = value.split(",") if isinstance(value, str) else value
+    parts = value.strip("[]").split(",") if isinstance(value, str) else value
     parts = parts if isinstance(parts, list | tuple) else [parts]
     return parts * 2 if len(parts) == 1 else parts
 
@@ -59,7 +59,6 @@ class Recipe(BaseModel):
 
     optimizer: Literal["sgd", "adamw"] = "adamw"
     learning_rate: Annotated[float, Field(gt=0)] = 1e-3
-    head_rate: Annotated[float, Field(gt=0)] = 1.0
     momentum: Fraction = 0.9
     weight_decay: Amount = 0.0
     clip_norm: Amount = 0.0
@@ -158,10 +157,26 @@ def load_recipe(
     return _validate({**values, **(settings or {})})
 
 
-def _validate(values: dict[str, Any]) -> Recipe:
-    for key in values.keys() - Recipe.model_fields.keys():
+def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
+    """Read KEY=VALUE texts. The recipe converts each value to its key's type."""
+    settings = {}
+    for assignment in assignments:
+        key, equals, value = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise UserError(f"A setting is KEY=VALUE, such as epochs=10; got {assignment!r}.")
+        settings[key] = value.strip("\"'")
+    _require_known(settings)
+    return settings
+
+
+def _require_known(keys: Iterable[str]) -> None:
+    for key in (key for key in keys if key not in Recipe.model_fields):
         hint = suggest(key.lower(), Recipe.model_fields) or " docs/recipes.md lists the keys."
         raise UserError(f"Unknown recipe key {key!r}.{hint}")
+
+
+def _validate(values: dict[str, Any]) -> Recipe:
+    _require_known(values)
     if values.get("weights") in (None, "None"):
         values["weights"] = NO_WEIGHTS
     for key in ("weights", "init_from"):

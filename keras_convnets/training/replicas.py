@@ -12,15 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_convnets.errors import UserError
-from keras_convnets.layers import ON_TENSORFLOW
+from keras_convnets.layers import require_tensorflow
 
 
 def choose_strategy(
     devices: int | None = None, strategy: tf.distribute.Strategy | None = None
 ) -> tf.distribute.Strategy:
     """The user's strategy; else all workers in TF_CONFIG; else this machine's GPUs, or its CPU."""
-    if not ON_TENSORFLOW:
-        raise UserError("Training needs Keras' TensorFlow back end. Set KERAS_BACKEND=tensorflow.")
+    require_tensorflow()
     if strategy is not None:
         if devices is not None:
             raise UserError("Pass either devices or strategy, not both.")

@@ -42,7 +42,7 @@ def base_pixels(
 ) -> tuple[Decoded, np.ndarray]:
     """The pixels worth keeping: enough for the recipe's random crops, or else the centre view."""
     if recipe is None or recipe.crop in ("center", "shift"):
-        decoded = decode_for(source, spec, spec.resize)
+        decoded = decode_for(source, spec)
         return decoded, center_view(decoded.image, spec)
     side = recipe.scale[1]
     if recipe.crop == "inception":

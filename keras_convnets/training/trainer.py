@@ -14,6 +14,7 @@ from keras_convnets.description import read_keras_model
 from keras_convnets.errors import UserError
 from keras_convnets.evaluation.results import Evaluation, Score
 from keras_convnets.files import PathLike
+from keras_convnets.inference.protocols import Protocol
 from keras_convnets.training import schedule
 from keras_convnets.training.batches import require_even_batches
 from keras_convnets.training.checkpoint import CHECKPOINT_FILE
@@ -22,7 +23,7 @@ from keras_convnets.training.network import Network
 from keras_convnets.training.preparation import TrainingData
 from keras_convnets.training.recipe import DEFAULT_RECIPE, Recipe, load_recipe
 from keras_convnets.training.replicas import Replicas, choose_strategy
-from keras_convnets.training.run_folder import REPORT_FILE, RunFolder, require_outside
+from keras_convnets.training.run_folder import REPORT_FILE, RUN_OF_MODEL, RunFolder, require_outside
 from keras_convnets.training.samples import Samples, frozen_features
 
 
@@ -72,7 +73,9 @@ def train(
         raise UserError(
             f"Lost contact with a worker ({type(error).__name__}). Start them all again to resume."
         ) from error
-    return read_keras_model(folder.path)
+    model = read_keras_model(folder.path)
+    RUN_OF_MODEL[model] = folder.path.resolve()
+    return model
 
 
 def network_inputs(
@@ -113,9 +116,7 @@ def _run(
         raise UserError("A callback stopped the run before its first epoch.")
     if replicas.is_chief:
         epoch = schedule.best_epoch(loop.history) + 1
-        method = (
-            f"one {recipe.image_size}-pixel crop at scale {data.spec.resize}, in {recipe.precision}"
-        )
+        method = f"{Protocol().describe(data.spec)}; {recipe.precision}"
         Evaluation(
             data=data.validation_title,
             classes=data.classes,

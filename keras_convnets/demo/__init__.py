@@ -1,0 +1,76 @@
+"""The demo: the whole job, on a sample of Fashion-MNIST that ships with the package."""
+
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from keras_convnets.api import evaluate, export, predict
+from keras_convnets.deployment.exporting import Export
+from keras_convnets.evaluation.results import Evaluation
+from keras_convnets.inference.prediction import Prediction
+from keras_convnets.training.run_folder import REPORT_FILE
+from keras_convnets.training.trainer import train
+
+CLASSES = (
+    "t-shirt",
+    "trouser",
+    "pullover",
+    "dress",
+    "coat",
+    "sandal",
+    "shirt",
+    "sneaker",
+    "bag",
+    "ankle boot",
+)
+_SETTINGS = {
+    "model": "googlenet-bn",
+    "width": 0.25,
+    "image_size": 28,
+    "epochs": 16,
+    "batch_size": 64,
+    "learning_rate": 4e-3,
+    "shift": 1,
+    "erasing": 0.0,
+    "validation_fraction": 0.05,
+}
+_ASKED_IMAGES = 6
+
+
+@dataclass(frozen=True)
+class Demo:
+    folder: Path
+    images: Path
+    report: Path
+    export: Export
+    predictions: list[Prediction]
+    evaluation: Evaluation
+
+
+def fashion_sample(split: str) -> tuple[np.ndarray, np.ndarray]:
+    """The first 500 "train" or 100 "test" images of each class, and their class names."""
+    with (
+        (resources.files(__package__) / "fashion_mnist.npz").open("rb") as file,
+        np.load(file) as arrays,
+    ):
+        return arrays[f"{split}_images"], np.array(CLASSES)[arrays[f"{split}_labels"]]
+
+
+def run_demo(folder: Path) -> Demo:
+    train(fashion_sample("train"), folder, recipe="small-images", **_SETTINGS)  # type: ignore[arg-type]
+    exported = export(folder, folder / "saved_model")
+    pixels, labels = fashion_sample("test")
+    images = folder / "images"
+    images.mkdir(exist_ok=True)
+    for index in range(_ASKED_IMAGES):
+        Image.fromarray(pixels[index]).save(
+            images / f"{index}-{labels[index].replace(' ', '-')}.png"
+        )
+    evaluation = evaluate(folder, (pixels, labels))
+    evaluation.save(folder / REPORT_FILE)
+    return Demo(
+        folder, images, folder / REPORT_FILE, exported, predict(exported.path, images), evaluation
+    )

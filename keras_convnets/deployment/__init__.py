@@ -1,0 +1,1 @@
+"""SavedModel, TFLite and ONNX: writing them, checking them and loading them back."""

@@ -1,0 +1,88 @@
+"""Images for an export: some to fit it on, and others to check it with."""
+
+import os
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from keras_convnets.data.examples import TRAIN, Example
+from keras_convnets.data.folders import files_in, is_flat_folder
+from keras_convnets.data.geometry import center_view, decode_for
+from keras_convnets.data.parallel import parallel_map
+from keras_convnets.data.sources import Data, open_data
+from keras_convnets.data.survey import content_digest
+from keras_convnets.errors import ImageError, UserError
+from keras_convnets.specs import ImageSpec
+
+FITTED_IMAGES = 100
+CHECKED_IMAGES = 200
+_MIN_IMAGES = 4
+_SYNTHETIC_IMAGES = 4
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Centre crops. No image is in both parts."""
+
+    fitted: np.ndarray
+    checked: np.ndarray
+
+
+def synthetic_images(height: int, width: int) -> np.ndarray:
+    """Seeded, smooth patterns from coarse to fine."""
+    rng = np.random.default_rng(0)
+    grids = (
+        rng.integers(0, 256, (side, side, 3), np.uint8)
+        for side in 3 * 2 ** np.arange(_SYNTHETIC_IMAGES)
+    )
+    return np.stack([Image.fromarray(grid).resize((width, height)) for grid in grids])
+
+
+def real_sample(data: Data, spec: ImageSpec) -> Sample:
+    """Fit on the training split; check on the validation split, or else on other images."""
+    if isinstance(data, str | os.PathLike) and is_flat_folder(Path(data)):
+        splits = {TRAIN: [Example(file, "") for file in files_in(Path(data))]}
+        others = []
+    else:
+        dataset = open_data(data)
+        splits = dataset.splits
+        others = (
+            splits[dataset.validation_split] if dataset.validation_split and TRAIN in splits else []
+        )
+    seen: set[bytes] = set()
+    first = _crops(
+        splits.get(TRAIN) or next(iter(splits.values())),
+        spec,
+        FITTED_IMAGES + CHECKED_IMAGES * (not others),
+        seen,
+    )
+    count = len(first) if others else min(FITTED_IMAGES, len(first) // 2)
+    fitted, checked = first[:count], first[count:] + _crops(others, spec, CHECKED_IMAGES, seen)
+    if not checked or len(fitted) + len(checked) < _MIN_IMAGES:
+        raise UserError(
+            f"Calibration needs at least {_MIN_IMAGES} different images, and better 200."
+        )
+    return Sample(np.stack(fitted), np.stack(checked))
+
+
+def _crops(
+    examples: Sequence[Example], spec: ImageSpec, count: int, seen: set[bytes]
+) -> list[np.ndarray]:
+    def crop(example: Example) -> np.ndarray | None:
+        try:
+            return center_view(decode_for(example.source(), spec).image, spec).copy()
+        except ImageError:
+            return None
+
+    crops: list[np.ndarray] = []
+    for view in parallel_map(crop, random.Random(0).sample(examples, len(examples))):
+        if view is not None and (digest := content_digest(view)) not in seen:
+            seen.add(digest)
+            crops.append(view)
+        if len(crops) == count:
+            break
+    return crops

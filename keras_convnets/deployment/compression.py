@@ -1,0 +1,80 @@
+"""Low-rank factorisation of VGG's dense layers, which hold nine tenths of its weights."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_convnets.data.parallel import chunks
+from keras_convnets.description import image_spec
+from keras_convnets.errors import UserError
+from keras_convnets.inference.predictors import batch_size, gives_logits, softmax, traced
+from keras_convnets.inference.rewrites import apply_with, copy_layer, rewrite
+from keras_convnets.layers import KernelInitializer, Tensor
+
+_LAYERS = ("fc1", "fc2")
+# As shares of a layer's width. Above a half, the two factors of fc2 outweigh the original.
+_RANK_SHARES = (1 / 32, 1 / 16, 3 / 32, 1 / 8, 5 / 32, 3 / 16, 1 / 4, 3 / 8)
+
+
+def expected_loss(original: np.ndarray, changed: np.ndarray) -> float:
+    """The points of top-1 accuracy lost, taking the original's probabilities as the truth.
+
+    This needs no labels, and on a hundred images it varies far less than counting errors.
+    """
+    chosen = np.take_along_axis(original, changed.argmax(1)[:, None], 1)[:, 0]
+    return float(100 * np.mean(original.max(1) - chosen))
+
+
+def _directions(kernel: tf.Tensor) -> tf.Tensor:
+    """The kernel's right singular vectors, strongest first, from its small Gram matrix."""
+    gram = tf.matmul(kernel, kernel, transpose_a=True).numpy()
+    return tf.constant(np.linalg.eigh(gram)[1][:, ::-1])
+
+
+def _factorised(
+    model: keras.Model, directions: dict[str, tf.Tensor], means: dict[str, np.ndarray], rank: int
+) -> keras.Model:
+    def rule(layer: keras.Layer, x: Tensor) -> Tensor:
+        if layer.name not in directions:
+            return copy_layer(layer, x)
+        basis, kernel = directions[layer.name][:, :rank], layer.kernel.value
+        narrow = keras.layers.Dense(
+            rank, kernel_initializer=KernelInitializer(), name=f"{layer.name}_low_rank"
+        )
+        # Centring on the average input keeps its answer exact, and suits int8's range too.
+        average = means[layer.name][None] @ kernel
+        x = apply_with(narrow, x, [kernel @ basis, -average @ basis])
+        return copy_layer(layer, x, [tf.transpose(basis), layer.bias + average[0]])
+
+    return rewrite(model, rule)
+
+
+def compress(model: keras.Model, images: np.ndarray, budget: float) -> tuple[keras.Model, int]:
+    """Return the model at the lowest rank that is within `budget`, and that rank."""
+    dense = [x for x in model.layers if x.name in _LAYERS and isinstance(x, keras.layers.Dense)]
+    if not dense:
+        raise UserError(f"{model.name} has no wide dense layers, so there is nothing to compress.")
+    taps = traced(keras.Model(model.inputs[0], {layer.name: layer.input for layer in dense}))
+    views = [*images, *images[:, :, ::-1]]
+    batches = [taps(np.stack(batch)) for batch in chunks(views, batch_size(image_spec(model)))]
+    inputs = {
+        layer.name: np.concatenate([batch[layer.name] for batch in batches]) for layer in dense
+    }
+    means = {name: values.mean(0) for name, values in inputs.items()}
+    directions = {layer.name: _directions(layer.kernel.value) for layer in dense}
+    head = keras.Model(dense[0].input, model.outputs[0])
+
+    def answers(candidate: keras.Model) -> np.ndarray:
+        scores = candidate(inputs[dense[0].name]).numpy()
+        return softmax(scores) if gives_logits(model) else scores
+
+    original = answers(head)
+    for share in _RANK_SHARES:
+        rank = max(1, round(share * dense[0].units))
+        loss = expected_loss(original, answers(_factorised(head, directions, means, rank)))
+        if loss <= budget:
+            return _factorised(model, directions, means, rank), rank
+    raise UserError(
+        f"Even at rank {rank}, compression would cost about {loss:.2f} points of top-1, over the "
+        f"budget of {budget:g}. Raise the budget, or export without compressing."
+    )

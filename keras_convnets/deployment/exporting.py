@@ -1,0 +1,159 @@
+"""Every export's course: rebuild, write aside, check, and only then move into place."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_convnets.data.sources import Data
+from keras_convnets.deployment import verification
+from keras_convnets.deployment.calibration import Sample, real_sample, synthetic_images
+from keras_convnets.deployment.compression import compress
+from keras_convnets.deployment.formats import ONNX, SAVED_MODEL, TFLITE, Format, format_for
+from keras_convnets.deployment.manifest import Manifest
+from keras_convnets.deployment.onnx_format import write_onnx
+from keras_convnets.deployment.saved_model import (
+    SavedModelPredictor,
+    newest_version,
+    version_numbers,
+    write_saved_model,
+)
+from keras_convnets.deployment.tflite_format import write_tflite
+from keras_convnets.description import classes_of, image_spec
+from keras_convnets.errors import UserError, require_choice
+from keras_convnets.files import replacing, staging_folder
+from keras_convnets.inference.protocols import Protocol
+from keras_convnets.inference.rewrites import for_inference, in_float32, to_fully_convolutional
+from keras_convnets.layers import require_tensorflow
+
+DEFAULT_BUDGET = 0.5
+DEFAULT_FLOOR = 0.9
+
+_FLOAT16_TOLERANCE = 0.03
+_MISLEADING_SUFFIXES = (".keras", ".h5", ".pb", ".lite", ".pt", ".pth")
+
+
+@dataclass(frozen=True)
+class Export:
+    path: Path
+    format: str
+    precision: str
+    bytes: int
+    latency_ms: float  # one image, on this machine
+    images: int  # that the next two were measured on
+    agreement: float
+    max_difference: float
+    float_operations: dict[str, int]  # left unquantised in an int8 export
+    rank: int | None  # of a compressed model's dense layers
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "path": str(self.path)}
+
+
+def _check_request(
+    kind: Format,
+    path: Path,
+    members: int,
+    protocol: Protocol,
+    quantize: str | None,
+    compressed: bool,
+) -> None:
+    require_tensorflow()
+    require_choice("quantize", quantize, (None, "float16", "int8"))
+    if kind is not SAVED_MODEL:
+        if members > 1 or protocol.name not in (
+            ("center", "dense") if kind is ONNX else ("center",)
+        ):
+            raise UserError(
+                "Only a SavedModel can hold an ensemble or a protocol; ONNX also takes dense. "
+                "predict and evaluate can apply the others to any export."
+            )
+        if path.is_dir():
+            raise UserError(f"{path} is a folder.")
+    elif path.suffix.lower() in _MISLEADING_SUFFIXES or path.is_file():
+        raise UserError(f"Export to a .tflite file, an .onnx file or a folder; not to {path}.")
+    elif newest_version(path) == path:
+        raise UserError(
+            f"{path} is one version of a model. Export to its base folder, {path.parent}."
+        )
+    elif quantize:
+        raise UserError("TF Serving runs float32. To quantise, export to a .tflite or .onnx file.")
+    if compressed and members > 1:
+        raise UserError("Compress one model at a time.")
+
+
+@contextmanager
+def _new_version(path: Path) -> Iterator[Path]:
+    """TF Serving loads a numbered folder as soon as it appears, so it must appear whole."""
+    with staging_folder(path.parent) as staging:
+        yield staging / "draft"
+        (staging / "draft").rename(path)
+
+
+def export_models(
+    models: Sequence[keras.Model],
+    path: Path,
+    protocol: Protocol,
+    quantize: str | None,
+    calibration: Data | None,
+    budget: float | None,
+    floor: float,
+) -> Export:
+    """`budget` is None when the model is not to be compressed."""
+    kind, lossy = format_for(path), quantize == "int8" or budget is not None
+    _check_request(kind, path, len(models), protocol, quantize, budget is not None)
+    spec = image_spec(models[0])
+    protocol.scales_for(spec)
+    manifest = Manifest(spec, classes_of(models[0]), protocol, quantize or "float32", len(models))
+    if calibration is not None:
+        sample = real_sample(calibration, spec)
+    elif lossy:
+        raise UserError(
+            "int8 and compression need real images. Give calibration data: --calibration DATA."
+        )
+    else:
+        sample = Sample(*[synthetic_images(*spec.crop)] * 2)
+
+    rebuilt, rank = [for_inference(model) for model in models], None
+    if budget is not None:
+        rebuilt[0], rank = compress(rebuilt[0], sample.fitted, budget)
+    if protocol.is_dense:
+        rebuilt = [to_fully_convolutional(model) for model in rebuilt]
+    if kind is SAVED_MODEL:
+        path = path / str(max(version_numbers(path), default=0) + 1)
+    with (_new_version if kind is SAVED_MODEL else replacing)(path) as draft:
+        float_operations = {}
+        if kind is SAVED_MODEL:
+            write_saved_model(rebuilt, manifest, draft, sample.checked[0])
+        else:
+            write = write_tflite if kind is TFLITE else write_onnx
+            float_operations = write(rebuilt[0], manifest, draft, sample.fitted)
+        del rebuilt
+        gc.collect()  # the converters leave several copies of the weights behind
+        exported = kind.open(draft)
+        comparison, tolerance = verification.compare(
+            exported, list(map(in_float32, models)), sample.checked
+        )
+        if lossy:
+            comparison.require_agreement(floor)
+        else:
+            comparison.require_within(_FLOAT16_TOLERANCE if quantize else tolerance)
+        if type(exported) is SavedModelPredictor:
+            verification.check_encoded_input(exported)
+        latency = verification.latency_ms(exported, sample.checked[0])
+        del exported  # Windows cannot move a file that is mapped
+    size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+    return Export(
+        path,
+        kind.name,
+        manifest.precision,
+        size,
+        latency,
+        **asdict(comparison),
+        float_operations=float_operations,
+        rank=rank,
+    )

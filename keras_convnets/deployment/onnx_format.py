@@ -1,0 +1,161 @@
+"""ONNX files, through tf2onnx."""
+
+import logging
+import math
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_convnets.data.parallel import WORKERS
+from keras_convnets.deployment.endpoint import endpoint, float_layer_names, made_by
+from keras_convnets.deployment.manifest import MANIFEST_NAME, ExportPredictor, Manifest
+from keras_convnets.errors import UserError, import_extra
+
+_OPSET = 17
+# tf2onnx copies every constant many times over, so larger kernels join after the conversion.
+_LARGE_KERNEL_SIZE = 100_000
+_QUANTISED = ["Conv", "MatMul", "Gemm", "Add", "Relu", "MaxPool", "Concat", "Pad"]
+_ONLY_MOVES_DATA = {
+    "Cast",
+    "Constant",
+    "DequantizeLinear",
+    "Gather",
+    "QuantizeLinear",
+    "Reshape",
+    "Shape",
+    "Slice",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+}
+
+
+def _module(name: str) -> Any:
+    return import_extra(name, "onnx")
+
+
+def write_onnx(
+    model: keras.Model, manifest: Manifest, path: Path, calibration: np.ndarray
+) -> dict[str, int]:
+    """Write the file; for int8, return how many of each operation stayed in float."""
+    onnx = _module("onnx")
+    proto = _convert(model)
+    onnx.helper.set_model_props(proto, {MANIFEST_NAME: manifest.to_json()})
+    if manifest.precision == "float16":
+        _store_as_float16(proto.graph)
+    nodes = [node.name for node in proto.graph.node]
+    onnx.save(proto, path)
+    if manifest.precision != "int8":
+        return {}
+    del proto
+    excluded = [name for name in nodes if made_by(name, float_layer_names(model))]
+    _quantise(path, calibration, excluded)
+    graph = onnx.load(path).graph
+    dequantised = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    shapes = {node.input[1] for node in graph.node if node.op_type == "Reshape"}
+    return dict(
+        Counter(
+            node.op_type
+            for node in graph.node
+            if node.op_type not in _ONLY_MOVES_DATA
+            and node.output[0] not in shapes
+            and (
+                node.name in excluded
+                or node.op_type not in _QUANTISED
+                or node.input[0] not in dequantised
+            )
+        )
+    )
+
+
+def _convert(model: keras.Model) -> Any:
+    onnx, tf2onnx = _module("onnx"), _module("tf2onnx")
+    large = {
+        f"kernel_{i}": w
+        for i, w in enumerate(model.weights)
+        if math.prod(w.shape) > _LARGE_KERNEL_SIZE
+    }
+    signature = [tf.TensorSpec(model.inputs[0].shape, tf.float32, "image")]
+    signature += [tf.TensorSpec(weight.shape, tf.float32, name) for name, weight in large.items()]
+    proto, _ = tf2onnx.convert.from_function(
+        endpoint(model, list(large.values())), signature, _OPSET
+    )
+    graph = proto.graph
+    if unmapped := {node.op_type for node in graph.node if not onnx.defs.has(node.op_type)}:
+        raise UserError(f"ONNX has no equivalent of {', '.join(sorted(unmapped))}.")
+    del graph.input[1:]
+    for name, weight in large.items():
+        (user,) = (node for node in graph.node if name in node.input)
+        value = weight.value
+        if user.op_type in ("Transpose", "Reshape"):  # to ONNX's layout; runtimes want it stored so
+            value = tf.transpose(value, (3, 2, 0, 1))
+            name = user.output[0]
+            graph.node.remove(user)
+        graph.initializer.add(
+            name=name,
+            data_type=onnx.TensorProto.FLOAT,
+            dims=value.shape,
+            raw_data=memoryview(value).tobytes(),
+        )
+    for value, axes in (
+        (graph.input[0], ("batch", "height", "width")),
+        (graph.output[0], ("batch", "rows", "columns")),
+    ):
+        for dimension, axis in zip(value.type.tensor_type.shape.dim, axes, strict=False):
+            if not dimension.dim_value:
+                dimension.dim_param = axis
+    return proto
+
+
+def _store_as_float16(graph: Any) -> None:
+    """Halve the kernels, as TFLite's float16 does. The arithmetic stays float32."""
+    onnx = _module("onnx")
+    kernels = {node.input[1] for node in graph.node if node.op_type in ("Conv", "MatMul", "Gemm")}
+    for tensor in (tensor for tensor in graph.initializer if tensor.name in kernels):
+        name, half = tensor.name, onnx.numpy_helper.to_array(tensor).astype(np.float16)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(half, f"{name}_half"))
+        graph.node.insert(
+            0, onnx.helper.make_node("Cast", [tensor.name], [name], to=onnx.TensorProto.FLOAT)
+        )
+
+
+def _quantise(path: Path, calibration: np.ndarray, excluded: list[str]) -> None:
+    quantization = _module("onnxruntime.quantization")
+    batches = ({"image": image[None].astype(np.float32)} for image in calibration)
+    logging.disable(logging.WARNING)  # it advises a pre-processing step that tf2onnx has done
+    try:
+        quantization.quantize_static(
+            path,
+            path,
+            SimpleNamespace(get_next=lambda: next(batches, None)),
+            op_types_to_quantize=_QUANTISED,
+            nodes_to_exclude=excluded,
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType.QInt8,
+        )
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+class OnnxPredictor(ExportPredictor):
+    def __init__(self, path: Path) -> None:
+        runtime = _module("onnxruntime")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = WORKERS, 3
+        self._session = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        text = self._session.get_modelmeta().custom_metadata_map[MANIFEST_NAME]
+        super().__init__(str(path), Manifest.from_json(text))
+
+    def run(self, crops: np.ndarray) -> np.ndarray:
+        return self._session.run(None, {"image": crops.astype(np.float32)})[0]
+
+    def score_map(self, images: np.ndarray) -> np.ndarray:
+        if self._session.get_outputs()[0].name == "score_map":
+            return self.run(images)
+        return super().score_map(images)

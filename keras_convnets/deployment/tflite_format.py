@@ -1,0 +1,126 @@
+"""TFLite files for LiteRT, with built-in operations only."""
+
+import contextlib
+import io
+import tempfile
+import threading
+import warnings
+import zipfile
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_convnets.data.parallel import WORKERS
+from keras_convnets.deployment.endpoint import endpoint, float_layer_names, made_by, output_name
+from keras_convnets.deployment.manifest import MANIFEST_NAME, ExportPredictor, Manifest
+from keras_convnets.deployment.tflite_metadata import (
+    LABELS_FILE,
+    METADATA_NAME,
+    classifier_metadata,
+)
+from keras_convnets.errors import import_extra
+
+
+def _litert(module: str) -> Any:
+    return import_extra(f"ai_edge_litert.{module}", "tflite")
+
+
+def write_tflite(
+    model: keras.Model, manifest: Manifest, path: Path, calibration: np.ndarray
+) -> dict[str, int]:
+    """Write the file; for int8, return how many of each operation stayed in float."""
+    tools, schema = _litert("tools.flatbuffer_utils"), _litert("schema_py_generated")
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        # Through a SavedModel: from a bare function the converter loses the weights.
+        root = tf.Module()
+        root.weights = [weight.value for weight in model.weights]
+        spec = tf.TensorSpec((None, *manifest.spec.crop, 3), tf.float32, "image")
+        tf.saved_model.save(root, folder, endpoint(model).get_concrete_function(spec))
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            content = _convert(folder, manifest.precision, calibration, float_layer_names(model))
+    flat = tools.convert_bytearray_to_object(content)
+    graph = flat.subgraphs[0]
+    source = graph.tensors[graph.inputs[0]]
+    source.name, graph.tensors[graph.outputs[0]].name = "image", output_name(model)
+    if manifest.precision == "int8":
+        # The first operation quantises its input, and takes plain pixels just as well.
+        source.type, source.quantization = schema.TensorType.UINT8, schema.QuantizationParametersT()
+        source.quantization.scale, source.quantization.zeroPoint = [1.0], [0]
+
+    entry, buffer = schema.MetadataT(), schema.BufferT()
+    entry.name, entry.buffer = METADATA_NAME, len(flat.buffers)
+    buffer.data = np.frombuffer(classifier_metadata(model.name, output_name(model)), np.uint8)
+    flat.buffers.append(buffer)
+    flat.metadata.append(entry)
+    path.write_bytes(tools.convert_object_to_bytearray(flat))
+    with zipfile.ZipFile(path, "a") as archive:  # the convention for files that go with a model
+        lines = (" ".join(label.splitlines()) + "\n" for label in manifest.classes.labels)
+        archive.writestr(LABELS_FILE, "".join(lines).encode(errors="backslashreplace"))
+        archive.writestr(MANIFEST_NAME, manifest.to_json())
+    if manifest.precision != "int8":
+        return {}
+    in_float = Counter(
+        tools.opcode_to_name(flat, operation.opcodeIndex)
+        for operation in graph.operators
+        if graph.tensors[operation.outputs[0]].type == schema.TensorType.FLOAT32
+    )
+    del in_float["DEQUANTIZE"]
+    return dict(in_float)
+
+
+def _convert(
+    folder: str, precision: str, calibration: np.ndarray, float_layers: list[str]
+) -> bytes:
+    converter = tf.lite.TFLiteConverter.from_saved_model(folder)
+    converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+    if precision != "float32":
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    if precision == "float16":
+        converter.target_spec.supported_types = [tf.float16]
+    if precision != "int8":
+        return converter.convert()
+    converter.representative_dataset = lambda: ([x[None].astype(np.float32)] for x in calibration)
+    # The debugger is the converter's public way to leave chosen operations in float. An int8
+    # softmax would round every probability below 1/512 to zero.
+    options = partial(tf.lite.experimental.QuantizationDebugOptions, denylisted_ops=["SOFTMAX"])
+    debugger = tf.lite.experimental.QuantizationDebugger(
+        converter=converter, debug_options=options()
+    )
+    if float_layers:
+        graph = (
+            _litert("tools.flatbuffer_utils")
+            .convert_bytearray_to_object(debugger.calibrated_model)
+            .subgraphs[0]
+        )
+        names = [graph.tensors[operation.outputs[0]].name.decode() for operation in graph.operators]
+        debugger.options = options(
+            denylisted_nodes=[name for name in names if made_by(name, float_layers)]
+        )
+    return debugger.get_nondebug_quantized_model()
+
+
+class TFLitePredictor(ExportPredictor):
+    def __init__(self, path: Path) -> None:
+        with zipfile.ZipFile(path) as archive:
+            super().__init__(str(path), Manifest.from_json(archive.read(MANIFEST_NAME)))
+        self._interpreter = _litert("interpreter").Interpreter(str(path), num_threads=WORKERS)
+        self._interpreter.allocate_tensors()
+        (self._input,) = self._interpreter.get_input_details()
+        (self._output,) = self._interpreter.get_output_details()
+        self._lock = threading.Lock()
+
+    def run(self, crops: np.ndarray) -> np.ndarray:
+        outputs = []
+        with self._lock:
+            for crop in crops:
+                self._interpreter.set_tensor(
+                    self._input["index"], crop[None].astype(self._input["dtype"])
+                )
+                self._interpreter.invoke()
+                outputs.append(self._interpreter.get_tensor(self._output["index"]))
+        return np.concatenate(outputs)

@@ -1,0 +1,91 @@
+"""Predictions for the images a user names."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from keras_convnets.data.decoding import ImageLike
+from keras_convnets.data.folders import files_in
+from keras_convnets.errors import ImageError, UserError
+from keras_convnets.inference.ensemble import Ensemble
+
+Images = ImageLike | Iterable[ImageLike]
+
+
+class Guess(NamedTuple):
+    name: str
+    label: str
+    probability: float
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The answer for one image. For an unusable file, `error` says why and `top` is empty."""
+
+    file: str | None
+    top: list[Guess] = field(default_factory=list)
+    probabilities: np.ndarray | None = field(default=None, repr=False, compare=False)
+    error: str | None = None
+
+    @property
+    def label(self) -> str:
+        if self.error:
+            raise ImageError(f"{self.file}: {self.error}")
+        return self.top[0].label
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `predict --json` prints."""
+        if self.error:
+            return {"file": self.file, "error": self.error}
+        keys = ("class", "label", "probability")
+        return {
+            "file": self.file,
+            "top": [dict(zip(keys, guess, strict=True)) for guess in self.top],
+        }
+
+
+def file_name(image: ImageLike) -> str | None:
+    return str(image) if isinstance(image, str | os.PathLike) else None
+
+
+def list_images(images: Images) -> list[ImageLike]:
+    """One entry per image: a batch is taken apart, and a folder stands for its files."""
+    given: Any = images
+    single = isinstance(given, str | bytes | bytearray | os.PathLike | Image.Image)
+    if hasattr(given, "shape"):
+        given = np.asarray(given)
+        single = given.ndim != 4 and given.dtype.kind not in "OSU"
+    listed: list[ImageLike] = []
+    for image in [given] if single else given:
+        if file_name(image) and Path(image).is_dir():
+            if not (files := files_in(Path(image))):
+                raise UserError(f"There are no images in {image}.")
+            listed += files
+        else:
+            listed.append(image)
+    return listed
+
+
+def predictions(ensemble: Ensemble, images: Images, top: int = 5) -> Iterator[Prediction]:
+    if top < 1:
+        raise UserError(f"top must be 1 or more; got {top}.")
+    sources, classes = list_images(images), ensemble.classes
+    for index, (source, result) in enumerate(zip(sources, ensemble.run(sources), strict=True)):
+        file = file_name(source)
+        if not isinstance(result, ImageError):
+            mean = result.mean(0)
+            best = np.argsort(-mean, kind="stable")[:top]
+            yield Prediction(
+                file,
+                [Guess(classes.names[i], classes.labels[i], float(mean[i])) for i in best],
+                mean,
+            )
+        elif file is None and not isinstance(source, bytes):  # a fault in the calling program
+            raise ImageError(f"Image {index}: {result}")
+        else:
+            yield Prediction(file, error=str(result))

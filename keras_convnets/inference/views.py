@@ -1,0 +1,67 @@
+"""Cutting a protocol's views out of a decoded image."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+from PIL import Image
+
+from keras_convnets.data.augmentation import mirrored
+from keras_convnets.data.geometry import ScaledImage, cover_box
+from keras_convnets.errors import ImageError
+from keras_convnets.inference.protocols import Protocol
+from keras_convnets.specs import ImageSpec
+
+MAX_DENSE_ASPECT = 100
+# A larger image goes through the network in strips: about 400 MB for VGG's first layer.
+MAX_DENSE_PIXELS = 1_500_000
+_STRIDE = 32
+
+
+@dataclass
+class Views:
+    crops: list[np.ndarray] = field(default_factory=list)
+    repeats: list[int] = field(default_factory=list)  # how many of the protocol's crops each is
+    wholes: list[list[np.ndarray]] = field(default_factory=list)  # each as a list of strips
+
+    def __len__(self) -> int:
+        return len(self.crops) + len(self.wholes)
+
+
+def cut_views(image: Image.Image, spec: ImageSpec, protocol: Protocol) -> Views:
+    if protocol.is_dense and max(image.size) > MAX_DENSE_ASPECT * min(image.size):
+        raise ImageError(
+            f"over {MAX_DENSE_ASPECT} times as long as it is wide; use a crop protocol"
+        )
+    views = Views()
+    for scale in protocol.scales_for(spec):
+        scaled = ScaledImage(image, cover_box(spec.crop, scale))
+        if protocol.is_dense:
+            views.wholes += [
+                _strips(pixels, spec.crop) for pixels in (scaled.pixels, mirrored(scaled.pixels))
+            ]
+        if not protocol.has_crops:
+            continue
+        windows = protocol.windows(spec, scale, np.int64(scaled.height), np.int64(scaled.width))
+        for window, repeats in Counter(map(tuple, windows.tolist())).items():
+            crop = scaled.cut(*window)
+            if crop.shape[:2] != spec.crop:
+                crop = np.asarray(
+                    Image.fromarray(crop).resize(spec.crop[::-1], Image.Resampling.BILINEAR)
+                )
+            sides = [crop, mirrored(crop)] if protocol.mirrors else [crop]
+            views.crops += sides
+            views.repeats += [repeats] * len(sides)
+    return views
+
+
+def _strips(pixels: np.ndarray, crop: tuple[int, int]) -> list[np.ndarray]:
+    """Strips that overlap so that each position of the score map lies in exactly one."""
+    if pixels.shape[0] * pixels.shape[1] <= MAX_DENSE_PIXELS:
+        return [pixels]
+    axis = int(pixels.shape[1] > pixels.shape[0])
+    overlap = max(0, crop[axis] - _STRIDE)
+    step = max(1, (MAX_DENSE_PIXELS // pixels.shape[1 - axis] - overlap) // _STRIDE) * _STRIDE
+    along = pixels.swapaxes(0, axis)
+    starts = range(0, len(along) - crop[axis] + 1, step)
+    return [along[start : start + step + overlap].swapaxes(0, axis) for start in starts]

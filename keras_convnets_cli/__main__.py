@@ -1,0 +1,3 @@
+from keras_convnets_cli.main import main
+
+main()

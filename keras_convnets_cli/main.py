@@ -1,0 +1,27 @@
+"""The entry point: it turns a user's mistake into a short message and an exit status."""
+
+import os
+import signal
+import sys
+
+from keras_convnets_cli.commands import app
+from keras_convnets_cli.startup import library
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        status = app(arguments, result_action="return_value")
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    except Exception as error:
+        if not isinstance(error, library().UserError | OSError):
+            raise
+        from keras_convnets.console import printable
+
+        print("Error:", "\n".join(map(printable, str(error).split("\n", 1))), file=sys.stderr)
+        status = 1
+    sys.exit(status or 0)

@@ -1,0 +1,43 @@
+"""Importing the library only when a command needs it, and without TensorFlow's banners."""
+
+import faulthandler
+import gc
+import logging
+import os
+import sys
+from functools import cache
+from types import ModuleType
+
+# Keras imports these if they are installed, which takes seconds, though no command uses them.
+_UNUSED_BY_COMMANDS = ("jax", "pandas", "sklearn")
+
+
+def _silence_native_logs() -> None:
+    """Native code writes to descriptor 2 whatever TF_CPP_MIN_LOG_LEVEL says, so Python moves out."""
+    if sys.stderr is not sys.__stderr__:
+        return
+    sys.stderr = os.fdopen(os.dup(2), "w", 1, sys.stderr.encoding, "backslashreplace")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    faulthandler.enable(sys.stderr, all_threads=False)  # a crash must still say something
+
+
+@cache
+def library() -> ModuleType:
+    quiet = os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "0"
+    if quiet:
+        _silence_native_logs()
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    hidden = [name for name in _UNUSED_BY_COMMANDS if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    gc.disable()  # imports make millions of objects and no garbage
+    try:
+        import keras_convnets
+    finally:
+        gc.freeze()
+        gc.enable()
+        for name in hidden:
+            del sys.modules[name]
+    if quiet:
+        for name in ("tensorflow", "absl", "tf2onnx", "huggingface_hub"):
+            logging.getLogger(name).setLevel(logging.ERROR)
+    return keras_convnets
