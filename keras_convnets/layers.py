@@ -39,7 +39,7 @@ def require_tensorflow() -> None:
 @contextmanager
 def blank_kernels(blank: bool = True) -> Iterator[None]:
     """Build layers without drawing random kernels, for weights about to be overwritten."""
-    token = _skip_random.set(blank)
+    token = _skip_random.set(blank or _skip_random.get())
     try:
         yield
     finally:
@@ -230,4 +230,4 @@ class ReplicaDropout(keras.layers.Dropout):
             return super().call(x, training=training)
         replica = tf.distribute.get_replica_context().replica_id_in_sync_group
         seed = tf.random.fold_in(self.seed_generator.next(), replica)
-        return keras.random.dropout(x, self.rate, seed=seed)
+        return tf.nn.experimental.stateless_dropout(x, self.rate, seed)

@@ -4,14 +4,21 @@ import os
 import signal
 import sys
 
+from cyclopts import CycloptsError
+
 from keras_convnets_cli.commands import app
 from keras_convnets_cli.startup import library
 
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        status = app(arguments, result_action="return_value")
+        status = app(
+            arguments, result_action="return_value", print_error=False, exit_on_error=False
+        )
         sys.stdout.flush()
+    except CycloptsError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        status = 2
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     except BrokenPipeError:  # as in `predict ... | head`

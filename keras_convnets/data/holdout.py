@@ -51,4 +51,4 @@ def was_trained_on(images: Sequence[Checked], holdout: Holdout) -> bool:
     """Whether this is the training folder, allowing for files added, removed or renamed."""
     witnesses = set(map(bytes.fromhex, holdout.witnesses))
     found = witnesses.intersection(image.digest for image in images)
-    return len(found) >= max(1, len(witnesses) // 8)
+    return len(found) >= len(witnesses) / 4

@@ -180,7 +180,12 @@ def gif(file: Bytes) -> Header:
     opaque = (control < 0) | (file.number(control + 3) % 2 == 0)
     supported = opaque & (frame_height == height) & (frame_width == width)
     return Header(
-        height, width, file.has(file.size - 1, b";"), supported, _int(_NOWHERE), tf.constant(False)
+        height,
+        width,
+        file.has(file.size - 2, b"\0;"),
+        supported,
+        _int(_NOWHERE),
+        tf.constant(False),
     )
 
 

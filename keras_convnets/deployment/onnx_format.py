@@ -91,7 +91,7 @@ def _convert(model: keras.Model) -> Any:
     del graph.input[1:]
     for name, weight in large.items():
         (user,) = (node for node in graph.node if name in node.input)
-        value = weight.value
+        value = tf.convert_to_tensor(weight.value)
         if user.op_type in ("Transpose", "Reshape"):  # to ONNX's layout; runtimes want it stored so
             value = tf.transpose(value, (3, 2, 0, 1))
             name = user.output[0]

@@ -33,7 +33,12 @@ def calibration_chart(calibration: Calibration) -> str:
     reliability.set(ylabel="Accuracy", ylim=(0, 1))
     reliability.yaxis.set_major_formatter(PercentFormatter(1))
     counts.hist(
-        calibration.confidence, 10, (0, 1), weights=calibration.images, color=_BLUE, rwidth=0.9
+        calibration.confidence,
+        10,
+        range=(0, 1),
+        weights=calibration.images,
+        color=_BLUE,
+        rwidth=0.9,
     )
     counts.set(ylabel="Images")
     for axes in (reliability, counts):

@@ -34,6 +34,15 @@ def _taps(model: keras.Model, names: Sequence[str]) -> keras.Model:
     return keras.Model(model.inputs[0], {name: model.get_layer(name).output for name in names})
 
 
+def _any_size(model: keras.Model) -> keras.Model:
+    """The same layers on an input of any size, unless they include a dense head."""
+    if any(isinstance(layer, keras.layers.Flatten) for layer in model.layers):
+        return model
+    return keras.models.clone_model(
+        model, input_tensors=keras.Input((None, None, 3)), clone_function=lambda layer: layer
+    )
+
+
 def _all_views(images: Images, spec: ImageSpec, protocol: Protocol) -> Iterator[Views]:
     def views(source: Any) -> Views:
         try:
@@ -58,7 +67,7 @@ def layer_features(
         rows = [_descriptors(run, views) for views in _all_views(images, spec, protocol)]
         return {name: np.stack([row[name] for row in rows]) for name in names}
     if tf.is_tensor(images):
-        return _taps(model, names)(images, training=False)
+        return _any_size(_taps(model, names))(images, training=False)
     if len(protocol.scales_for(spec)) > 1:
         raise UserError("The centre crop's features take one scale.")
     run = traced(_taps(model, names))

@@ -124,10 +124,9 @@ class KerasPredictor(Predictor):
         self.model, self.name = main_path(model), model.name
         self.spec, self.classes = image_spec(self.model), classes_of(self.model)
         self._run = traced(self.model, tf.nn.softmax if gives_logits(self.model) else tf.identity)
+        weights = [weight.value for weight in model.weights]
         self._weight_sums = tf.function(
-            lambda weights=tuple(model.weights): tf.stack(
-                [tf.cast(tf.reduce_sum(w.value), tf.float32) for w in weights]
-            ),
+            lambda: tf.stack([tf.cast(tf.reduce_sum(w), tf.float32) for w in weights]),
             autograph=False,
         )
         self._copies: dict[str, Any] = {}

@@ -46,6 +46,11 @@ class AuxiliaryModel(keras.Model):
         )
         super().compile(optimizer, loss, loss_weights, metrics, weighted_metrics, **options)
 
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        """Keras leaves a loaded model uncompiled if its class has a `compile` of its own."""
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        self.optimizer.build(self.trainable_variables)
+
     def _per_head(self, value: Tensor) -> Any:
         if isinstance(value, dict):
             return [value.get(name) for name in self.output_names]

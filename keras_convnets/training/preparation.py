@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_convnets.console import note
 from keras_convnets.data import holdout
 from keras_convnets.data.decoding import Decoded, ImageLike
 from keras_convnets.data.examples import (
@@ -60,6 +61,10 @@ class TrainingData:
         self.classes = _classes(dataset, train)
         if given:
             held = self._survey(given, len(listed), None, f"the {validation_name} split")
+            if leaks := len({i.digest for i in train} & {i.digest for i in held}):
+                note(
+                    f"{leaks} validation images are also in training; `keras-convnets check` names them."
+                )
             self.validation_title = f"the {validation_name} split of {dataset.title}"
         else:
             plan = holdout.plan_holdout(train, recipe.validation_fraction, recipe.seed)

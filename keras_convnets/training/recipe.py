@@ -1,5 +1,6 @@
 """How to train: a small, validated set of keys, read from and written to TOML."""
 
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from importlib import resources
@@ -22,6 +23,7 @@ OPERATIONAL_KEYS = {"cache_gb", "feature_memory_gb", "checkpoint_minutes", "xla"
 
 _BUILT_IN = resources.files(__package__) / "recipes"
 _MAX_FILE_BYTES = 100_000
+_PATH_HINT = " Write paths with / or in 'single quotes'."
 
 
 def _as_range(value: Any) -> Any:
@@ -130,9 +132,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
-        hint = (
-            " Write paths with / or in 'single quotes'." if "\\" in path.read_text("utf-8") else ""
-        )
+        hint = _PATH_HINT if "\\" in path.read_text("utf-8") else ""
         raise UserError(f"{path} is not valid TOML: {error}.{hint}") from error
 
 
@@ -181,6 +181,8 @@ def _validate(values: dict[str, Any]) -> Recipe:
         values["weights"] = NO_WEIGHTS
     for key in ("weights", "init_from"):
         if value := values.get(key):
+            if re.search("[\b\t\n\f\r]", str(value)):  # TOML read a Windows path's \t as a tab
+                raise UserError(f"{key} = {value!r} holds a control character.{_PATH_HINT}")
             path = Path(str(value).replace("\\", "/"))
             is_file = value not in (NO_WEIGHTS, "imagenet") and path.exists()
             values[key] = str(path.resolve() if is_file else value)

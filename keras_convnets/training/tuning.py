@@ -136,7 +136,7 @@ def tune(
 
 def _search(keras_tuner: Any, oracle: Any, score: Callable[[Any], float]) -> None:
     class Tuner(keras_tuner.Tuner):  # type: ignore[name-defined]
-        def run_trial(self, trial: Any) -> float:
+        def run_trial(self, trial: Any, **_options: Any) -> float:
             try:
                 return score(trial.hyperparameters)
             except Exception as error:  # keras-tuner would print it and carry on

@@ -1,0 +1,73 @@
+import os
+
+import pytest
+import tensorflow as tf
+from hypothesis import settings
+
+import keras_convnets as kc
+from tests.support import SHARED, TINY, write_shapes
+
+# Must come before TensorFlow's first operation.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["KERAS_CONVNETS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip(f"needs the real photos and tools in {SHARED}")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def photos(shared):
+    return sorted((shared / "data/imagenet-sample").glob("*/*"))
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """train/ and val/ of three easy classes. Tests that change files copy it first."""
+    root = tmp_path_factory.mktemp("shapes")
+    write_shapes(root / "train", 16, seed=0)
+    write_shapes(root / "val", 7, seed=1)
+    return root
+
+
+@pytest.fixture(scope="session")
+def run(shapes, tmp_path_factory):
+    """The folder of a small VGG that has learnt the shapes."""
+    folder = tmp_path_factory.mktemp("run")
+    kc.train(shapes, folder, **{**TINY, "epochs": 8})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(run):
+    return kc.load_model(run)
+
+
+@pytest.fixture(scope="session")
+def vgg16():
+    return kc.VGG16(weights="imagenet")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process; return its status, output and errors."""
+    from keras_convnets_cli.main import main
+
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        return stop.value.code, *capsys.readouterr()
+
+    return call

@@ -1,0 +1,248 @@
+import os
+import shutil
+import unicodedata
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import keras_convnets as kc
+from keras_convnets.data import holdout
+from keras_convnets.data.examples import Example, match_classes
+from keras_convnets.data.sources import open_data
+from keras_convnets.data.store import ArrayStore
+from keras_convnets.data.survey import Checked
+from keras_convnets.description import image_spec
+from keras_convnets.pretrained.catalog import imagenet_classes
+from keras_convnets.training.preparation import TrainingData
+from keras_convnets.training.recipe import load_recipe
+from tests.support import CLASSES, TINY, history_of, pattern, write_shapes
+
+
+def prepared(data, validation=None, **settings):
+    return TrainingData(open_data(data, validation), load_recipe("small-images", settings))
+
+
+@pytest.fixture
+def copy(shapes, tmp_path):
+    return shutil.copytree(shapes, tmp_path / "data")
+
+
+def test_a_messy_copy_trains_exactly_like_the_clean_folder(shapes, copy, tmp_path, capsys):
+    for litter in (
+        ".DS_Store",
+        "__MACOSX/red/._0.png",
+        "train/.cache/1.png",
+        "train/red/deep/Thumbs.db",
+        "val/__MACOSX/x",
+    ):
+        (copy / litter).parent.mkdir(parents=True, exist_ok=True)
+        (copy / litter).write_bytes(b"litter")
+    (copy / "train/red/0.png").rename(copy / "train/red/deep/größe (1).JPG")
+    (copy / "train/red/deep/loop").symlink_to(copy)
+    (copy / "train/green").rename(tmp_path / "elsewhere")
+    (copy / "train/green").symlink_to(tmp_path / "elsewhere")
+    (copy / "train/blue/empty.jpg").touch()
+    (copy / "train/blue/notes.txt").write_text("notes")
+    (copy / "train/no images").mkdir()
+    (copy / "val/red").rename(copy / "val/RED")
+    (copy / "val").rename(copy / "Valid")
+    before = sorted(copy.rglob("*"))
+    for data, name in ((shapes, "clean"), (copy, "messy")):
+        assert kc.class_names(kc.train(data, tmp_path / name, **TINY)) == CLASSES
+    assert history_of(tmp_path / "messy") == history_of(tmp_path / "clean")
+    assert "empty.jpg: the file is empty" in capsys.readouterr().err
+    assert sorted(copy.rglob("*")) == before
+
+
+def test_validation_without_a_class_keeps_its_labels(copy, trained):
+    shutil.rmtree(copy / "val/blue")
+    assert set(prepared(copy).validation.labels) == {1, 2}
+    assert kc.evaluate(trained, copy).top1 == 1
+
+
+def test_unicode_forms_match(copy):
+    (copy / "train/red").rename(copy / "train" / unicodedata.normalize("NFD", "rosé"))
+    (copy / "val/red").rename(copy / "val/ROSÉ")
+    data = prepared(copy)
+    assert data.classes.names == ("blue", "green", "rosé")
+    assert np.bincount(data.validation.labels).tolist() == [7, 7, 7]
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "message"),
+    [
+        ("val/red", "val/reds", "no class 'reds'.*Did you mean 'red'"),
+        ("train/red", "train/Red", "'Red' and 'red'"),
+        ("val", "validation", "could be the validation split"),
+    ],
+)
+def test_ambiguous_folders_are_named(copy, source, target, message):
+    shutil.copytree(copy / source, copy / target)
+    with pytest.raises(kc.UserError, match=message):
+        prepared(copy)
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    write_shapes(tmp_path, 3, 0, ["bus", "car", "train"])
+    assert prepared(tmp_path).classes.names == ("bus", "car", "train")
+
+
+def test_a_run_folder_inside_the_data_is_refused(copy):
+    with pytest.raises(kc.UserError, match="inside the data folder"):
+        kc.train(copy, copy / "runs", **TINY)
+    assert not (copy / "runs").exists()
+
+
+def test_too_many_bad_files_stop_the_run_but_evaluation_reports_them(copy, trained):
+    for index in range(4):
+        (copy / f"train/red/{index}.png").write_text("<html>")
+    with pytest.raises(kc.UserError, match=r"44 of the 48.*0\.png"):
+        prepared(copy)
+    result = kc.evaluate(trained, copy, split="train")
+    assert (result.images, len(result.skipped)) == (44, 4)
+
+
+def test_imagenet_classes_match_by_synset_or_unique_name():
+    found = match_classes(["N01443537", "Tench"], imagenet_classes(), "vgg16")
+    assert found == {"N01443537": 1, "Tench": 0}
+    with pytest.raises(kc.UserError, match="could be any of"):
+        match_classes(["crane"], imagenet_classes(), "vgg16")
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 30)), min_size=1), st.integers(0, 9)
+)
+def test_the_holdout_keeps_identical_files_on_one_side_and_ignores_order(files, seed):
+    images = [
+        Checked(Example("", label), i, bytes([n]), (1, 1), None)
+        for i, (label, n) in enumerate(files)
+    ]
+    plan = holdout.plan_holdout(images, 0.3, seed)
+    train, held = holdout.divide(images, plan)
+    assert not {image.digest for image in train} & {image.digest for image in held}
+    assert len(train) + len(held) == len(images)
+    assert {image.example.label for image in train} == {label for label, _ in files}
+    assert plan == holdout.plan_holdout(images[::-1], 0.3, seed)
+
+
+def test_evaluating_the_training_folder_scores_only_its_held_out_part(copy, tmp_path):
+    model = kc.train(copy / "train", tmp_path / "run", **TINY, validation_fraction=0.25)
+    result = kc.evaluate(model, copy / "train")
+    assert np.bincount(result.labels).tolist() == [4, 4, 4]
+    assert result.top1 == max(row["val_accuracy"] for row in history_of(tmp_path / "run"))
+    held = {example.name for example in result.examples}
+    next(path for path in (copy / "train/red").iterdir() if str(path) not in held).unlink()
+    assert {example.name for example in kc.evaluate(model, copy / "train").examples} == held
+    assert kc.evaluate(model, copy / "val").images == 21
+
+
+def test_a_12_bit_data_set_gets_one_recorded_scale(tmp_path):
+    for name, peak in (("dim", 1000), ("bright", 4000)):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        for index in range(4):
+            values = np.full((32, 32), peak - index, np.uint16)
+            Image.fromarray(values).save(tmp_path / "data" / name / f"{index}.png")
+    samples, _ = prepared(tmp_path / "data").samples(None)
+    assert {int(samples.pixels(i).max()) for i in range(6)} == {62, 249}
+    model = kc.train(tmp_path / "data", tmp_path / "run", **TINY)
+    assert image_spec(model).white_level == 4095
+    deep, plain = kc.predict(model, [tmp_path / "data/dim/0.png", np.full((32, 32), 62, np.uint8)])
+    np.testing.assert_allclose(deep.probabilities, plain.probabilities, atol=1e-6)
+
+
+def label_rows(root):
+    return [
+        (p.relative_to(root).as_posix(), p.parent.name, p.parts[-3])
+        for p in sorted(root.glob("*/*/*"))
+    ]
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        lambda text: text,
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace(",", ";"),
+        lambda text: text.replace(",", "\t"),
+        lambda text: text.replace(",", " , "),
+        lambda text: text.replace("\n", "\n,,\n\n"),
+        lambda text: "Shapes, spring batch\n\n" + text.replace(",", ";"),
+        lambda text: text.replace("/", "\\"),
+        lambda text: text.replace("path,label,split", "File Name,Class,Split"),
+        lambda text: text.split("\n", 1)[1],
+    ],
+)
+def test_label_files_as_spreadsheets_save_them(copy, habit):
+    text = "path,label,split\n" + "".join(",".join(row) + "\n" for row in label_rows(copy))
+    (copy / "labels.csv").write_bytes(habit(text).encode())
+    assert prepared(copy / "labels.csv").identity() == prepared(copy).identity()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"path,label\na.png,\n", "line 2: the label is empty"),
+        (b"path,label,split\na.png,x,dev\n", "line 2: split 'dev'"),
+        (b"path,label\na.png,x,y\n", "line 2: more cells"),
+        (b'path,label\na.png,"x\nb.png,y\n', "quote left open"),
+        (b"one,two\na.png,x\n", "header row"),
+        ("path,label\na.png,rosé\n".encode("cp1252"), "CSV UTF-8"),
+    ],
+)
+def test_unclear_label_files_name_the_cause(tmp_path, content, message):
+    (tmp_path / "labels.csv").write_bytes(content)
+    with pytest.raises(kc.UserError, match=message):
+        open_data(tmp_path / "labels.csv")
+
+
+@pytest.mark.parametrize("form", ["single", "batched", "one-hot", "shuffled", "grey batches"])
+def test_tf_data_gives_the_same_as_arrays(form):
+    images, labels = np.stack([pattern(32, 32, seed) for seed in range(24)]), np.arange(24) % 12
+    images = images[..., 0] if form == "grey batches" else images
+    dataset = tf.data.Dataset.from_tensor_slices(
+        (images, np.eye(12)[labels] if form == "one-hot" else labels)
+    )
+    dataset = {"single": dataset, "shuffled": dataset.shuffle(24)}.get(form, dataset.batch(5))
+    data = prepared(dataset)
+    assert data.identity() == prepared((images, labels)).identity()
+    assert data.classes.names == tuple(map(str, range(12)))
+
+
+def test_an_endless_dataset_is_refused():
+    with pytest.raises(kc.UserError, match="never ends"):
+        open_data(tf.data.Dataset.from_tensors((pattern(8, 8), 0)).repeat())
+
+
+def test_check_finds_leaks_conflicts_and_unusable_files(copy, cli):
+    assert kc.check(copy).ok
+    shutil.copy(copy / "train/red/0.png", copy / "val/red/leak.png")
+    shutil.copy(copy / "train/red/1.png", copy / "train/blue/wrong.png")
+    (copy / "train/red/gone.png").symlink_to("nowhere")
+    result = kc.check(copy)
+    assert result.counts["red"] == {"train": 16, "validation": 8}
+    assert result.leaks == [[str(copy / "train/red/0.png"), str(copy / "val/red/leak.png")]]
+    assert len(result.conflicts) == len(result.unusable) == 1
+    status, output, _ = cli("check", copy)
+    assert status == 1 and "leak.png" in output and "gone.png" in output
+
+
+def test_the_store_keeps_to_its_budgets_and_leaves_no_file():
+    store = ArrayStore(memory_gb=200e-9, disk_gb=300e-9)
+    assert [store.put(key, np.full((10, 10), key, np.uint8)) for key in range(6)] == [True] * 5 + [
+        False
+    ]
+    assert [int(store.get(key).max()) for key in range(5)] == [0, 1, 2, 3, 4]
+    assert store.get(5) is None
+    assert not any(entry.is_file() for entry in os.scandir(os.environ["KERAS_CONVNETS_CACHE"]))
+
+
+def test_pixels_are_the_same_with_and_without_the_cache(shapes):
+    cached, uncached = (
+        prepared(shapes, cache_gb=gb, crop="inception").samples(None)[0] for gb in (1, 0)
+    )
+    for index in range(0, 48, 7):
+        np.testing.assert_array_equal(cached.pixels(index), uncached.pixels(index))

@@ -1,0 +1,194 @@
+import json
+import os
+import shutil
+import zipfile
+
+import keras
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from ai_edge_litert.interpreter import Interpreter
+
+import keras_convnets as kc
+from keras_convnets.deployment import exporting
+from keras_convnets.deployment.calibration import real_sample
+from keras_convnets.description import image_spec
+from keras_convnets.models.registry import BUILDERS
+from tests.support import CLASSES, TINY, pattern, patterns, probabilities, run_python, small
+
+SUFFIXES = ["", ".tflite", ".onnx"]
+slow = pytest.mark.slow
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "vgg11-bn",
+        *(pytest.param(n, marks=slow) for n in ("vgg11-lrn", "googlenet", "googlenet-bn")),
+    ],
+)
+def mixed_run(request, shapes, tmp_path_factory):
+    """Trained in mixed precision on two replicas."""
+    folder = tmp_path_factory.mktemp("mixed")
+    settings = {
+        **TINY,
+        "model": request.param,
+        "precision": "bfloat16",
+        "head": "dense",
+        "epochs": 6,
+    }
+    kc.train(shapes, folder, **settings, devices=2)
+    return folder
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_float_exports_match_keras(mixed_run, suffix, shapes, tmp_path):
+    result = kc.export(mixed_run, tmp_path / f"model{suffix}")
+    ours, expected = (
+        kc.predict(m, shapes / "val", protocol="10-crop") for m in (result.path, mixed_run)
+    )
+    np.testing.assert_allclose(probabilities(ours), probabilities(expected), atol=1e-4)
+    assert [p.label for p in ours] == [p.label for p in expected]
+    assert os.listdir(tmp_path) == [f"model{suffix}"]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES[1:])
+def test_int8_calibrates_on_the_runs_own_data_and_reports_what_stays_float(
+    mixed_run, suffix, shapes, tmp_path
+):
+    result = kc.export(mixed_run, tmp_path / f"model{suffix}", quantize="int8")
+    assert result.images == 21 and result.agreement >= 0.9
+    left = {name.upper() for name in result.float_operations}
+    has_lrn = any("lrn" in layer.name for layer in kc.load_model(mixed_run).layers)
+    assert "SOFTMAX" in left and ("SQRT" in left) == has_lrn
+    assert has_lrn or not left & {"CONV", "CONV_2D", "GEMM", "MATMUL", "FULLY_CONNECTED"}
+    assert kc.evaluate(result.path, shapes).top1 == pytest.approx(
+        kc.evaluate(mixed_run, shapes).top1, abs=0.1
+    )
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES[1:])
+def test_float16_halves_the_file(trained, suffix, tmp_path):
+    half = kc.export(trained, tmp_path / f"half{suffix}", quantize="float16")
+    assert half.bytes < 0.6 * 4 * trained.count_params() and half.max_difference < 0.01
+
+
+def test_an_int8_tflite_file_as_an_app_sees_it(run, trained, tmp_path):
+    path = kc.export(run, tmp_path / "m.tflite", quantize="int8").path
+    interpreter = Interpreter(model_content=path.read_bytes())
+    (source,) = interpreter.get_input_details()
+    assert (source["name"], source["dtype"], source["quantization"]) == ("image", np.uint8, (1, 0))
+    images = patterns(3, 32) // 2 + np.uint8([120, 0, 0])
+    found = interpreter.get_signature_runner()(image=images)["probabilities"]
+    np.testing.assert_allclose(found, trained(images), atol=0.05)
+    assert zipfile.ZipFile(path).read("labels.txt").decode().split() == CLASSES
+
+
+MEDIAPIPE = """
+import sys, mediapipe as mp
+from mediapipe.tasks.python import vision
+for path in sys.argv[2:]:
+    with vision.ImageClassifier.create_from_model_path(path) as classifier:
+        print(classifier.classify(mp.Image.create_from_file(sys.argv[1])).classifications[0].categories[0].category_name)
+"""
+
+
+@slow
+@pytest.mark.skipif("MEDIAPIPE_PYTHON" not in os.environ, reason="needs MEDIAPIPE_PYTHON")
+def test_mediapipe_reads_the_metadata(run, shapes, tmp_path):
+    paths = [
+        kc.export(run, tmp_path / f"{kind}.tflite", quantize=kind).path for kind in (None, "int8")
+    ]
+    output = run_python(
+        MEDIAPIPE, shapes / "val/green/0.png", *paths, python=os.environ["MEDIAPIPE_PYTHON"]
+    )
+    assert output.split() == ["green", "green"]
+
+
+@pytest.mark.parametrize("network", ["vgg11", pytest.param("googlenet", marks=slow)])
+def test_fully_convolutional_onnx_takes_any_size(network, tmp_path):
+    model = small(BUILDERS[network], side=96)
+    path = kc.export(model, tmp_path / "dense.onnx", protocol="dense").path
+    onnx.checker.check_model(path)
+    session, images = onnxruntime.InferenceSession(path), np.stack([pattern(130, 171)] * 2)
+    assert session.get_inputs()[0].shape == ["batch", "height", "width", 3]
+    (found,) = session.run(["score_map"], {"image": images.astype("float32")})
+    np.testing.assert_allclose(found, kc.to_fully_convolutional(model)(images), atol=1e-4)
+    ours, expected = kc.predict(path, images), kc.predict(model, images, protocol="dense")
+    np.testing.assert_allclose(probabilities(ours), probabilities(expected), atol=1e-4)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_users_mixed_precision_logits_model_with_bgr_input_and_a_grid_pool(suffix, tmp_path):
+    source = small(kc.VGG11, side=64)
+    layer = source.get_layer("preprocessing")
+    layer.spec = type(layer.spec)(bgr=True).for_input(64, 64)
+    source.save(tmp_path / "source.keras")
+    options = {"weights": tmp_path / "source.keras", "width": 0.125, "input_shape": (96, 128, 3)}
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    try:
+        model = kc.VGG11(**options, classifier_activation=None)
+    finally:
+        keras.config.set_dtype_policy("float32")
+    path = kc.export(model, tmp_path / f"model{suffix}").path
+    ours, expected = (kc.predict(m, pattern(100, 200)) for m in (path, kc.VGG11(**options)))
+    np.testing.assert_allclose(probabilities(ours), probabilities(expected), atol=1e-4)
+
+
+@pytest.mark.parametrize("suffix", ["", ".onnx"])
+def test_a_wrong_export_is_not_kept_and_harms_no_earlier_one(
+    trained, suffix, tmp_path, monkeypatch
+):
+    kc.export(trained, tmp_path / f"model{suffix}")
+    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+    monkeypatch.setattr(exporting, "for_inference", lambda model: small(kc.VGG11))
+    for target in (f"model{suffix}", f"new/model{suffix}"):
+        with pytest.raises(kc.UserError, match="not kept"):
+            kc.export(trained, tmp_path / target)
+    assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
+
+
+def test_int8_below_the_floor_is_refused(trained, shapes, tmp_path):
+    data = shutil.copytree(shapes, tmp_path / "data")
+    for index, path in enumerate(data.glob("train/*/*")):  # calibration that sees one grey only
+        pixels = np.full((32, 32, 3), (124, 116, 104), np.uint8)
+        pixels.flat[index] += 1
+        keras.utils.save_img(path, pixels, scale=False)
+    with pytest.raises(kc.UserError, match="below the floor"):
+        kc.export(
+            trained, tmp_path / "m.tflite", quantize="int8", calibration=data, min_agreement=1
+        )
+    assert not (tmp_path / "m.tflite").exists()
+
+
+def test_no_calibration_image_is_used_to_check(trained, shapes):
+    for data in (shapes, shapes / "train", shapes / "train/red"):
+        sample = real_sample(data, image_spec(trained))
+        assert not {x.tobytes() for x in sample.fitted} & {x.tobytes() for x in sample.checked}
+
+
+def test_compression_finds_a_planted_rank(shapes, tmp_path, cli):
+    model, rng = small(kc.VGG11, side=64, classes=20), np.random.default_rng(0)
+    for name in ("fc1", "fc2"):
+        kernel = model.get_layer(name).kernel
+        kernel.assign(rng.normal(size=(kernel.shape[0], 16)) @ rng.normal(size=(16, 512)) / 60)
+    model.save(tmp_path / "m.keras")
+    arguments = ["-o", tmp_path / "m.tflite", "--compress", "--calibration", shapes, "--json"]
+    result = json.loads(cli("export", "-m", tmp_path / "m.keras", *arguments)[1])
+    assert result["rank"] == 16 and result["max_difference"] < 1e-3
+    assert result["bytes"] < 0.5 * 4 * model.count_params()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("served", {"quantize": "int8"}, "float32"),
+        ("m.tflite", {"protocol": "144-crop"}, "Only a SavedModel"),
+        ("m.tflite", {"quantize": "int8"}, "--calibration"),
+        ("m.keras", {}, "not to"),
+    ],
+)
+def test_impossible_requests_are_refused(trained, name, options, message, tmp_path):
+    with pytest.raises(kc.UserError, match=message):
+        kc.export(trained, tmp_path / name, **options)

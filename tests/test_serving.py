@@ -1,0 +1,223 @@
+import base64
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+import tensorflow as tf
+import yaml
+from google.protobuf import (
+    descriptor_pb2,
+    descriptor_pool,
+    message_factory,
+    text_format,
+    wrappers_pb2,
+)
+from PIL import Image
+from tensorflow_serving.apis import predict_pb2, prediction_log_pb2, prediction_service_pb2_grpc
+from tensorflow_serving.config import model_server_config_pb2
+
+import keras_convnets as kc
+from tests.support import (
+    ROOT,
+    QuietHandler,
+    load_script,
+    pattern,
+    probabilities,
+    run_python,
+    serving,
+    small,
+)
+
+client = load_script(ROOT / "saved_models/client.py")
+
+
+@pytest.fixture(scope="module")
+def exported(trained, tmp_path_factory):
+    return kc.export(trained, tmp_path_factory.mktemp("served")).path
+
+
+def session_of(folder):
+    session = tf.compat.v1.Session(graph=tf.Graph())
+    with session.graph.as_default():
+        signature = tf.compat.v1.saved_model.loader.load(
+            session, ["serve"], str(folder)
+        ).signature_def["serving_default"]
+    for tensor in (*signature.inputs.values(), *signature.outputs.values()):
+        assert tensor.tensor_shape.dim[0].size == -1
+    fetches = {name: tensor.name for name, tensor in signature.outputs.items()}
+    return lambda files: session.run(fetches, {signature.inputs["image_bytes"].name: files})
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    for seed, suffix in enumerate(("jpg", "png", "webp", "gif", "bmp")):
+        Image.fromarray(pattern(50 + 90 * seed, 310 - 60 * seed, seed)).save(
+            folder / f"{seed}.{suffix}"
+        )
+    return sorted(folder.iterdir())
+
+
+WITHOUT_THE_PACKAGE = """
+import json, sys, tensorflow as tf
+with tf.compat.v1.Session(graph=tf.Graph()) as session:
+    signature = tf.compat.v1.saved_model.loader.load(session, ["serve"], sys.argv[1]).signature_def["serving_default"]
+    feed = {signature.inputs["image_bytes"].name: [open(path, "rb").read() for path in sys.argv[2:]]}
+    labels, found = session.run([signature.outputs[name].name for name in ("labels", "probabilities")], feed)
+assert "keras_convnets" not in sys.modules
+print(json.dumps([[row[0].decode() for row in labels], found.tolist()]))
+"""
+
+
+@pytest.mark.parametrize("python", ["this", pytest.param("TF220_PYTHON", marks=pytest.mark.slow)])
+def test_the_session_loader_gives_predicts_answers_without_the_package(
+    python, exported, trained, files
+):
+    interpreter = sys.executable if python == "this" else os.environ.get(python)
+    if not interpreter:
+        pytest.skip(f"needs {python}, a Python with TensorFlow 2.20")
+    labels, found = json.loads(
+        run_python(WITHOUT_THE_PACKAGE, exported, *files, python=interpreter)
+    )
+    expected = kc.predict(trained, files)
+    assert labels == [prediction.label for prediction in expected]
+    np.testing.assert_allclose(found, probabilities(expected), atol=0.01)
+
+
+def test_image_variants_in_one_merged_batch(exported, trained, shared, photos, tmp_path):
+    kinds = load_script(shared / "tools/image_variants.py").write_variants(photos[30], tmp_path)
+    paths = [tmp_path / name for name in kinds]
+    answer = session_of(exported)([path.read_bytes() for path in paths])
+    served = answer["error"] == b""
+    assert served.sum() >= 32
+    assert not answer["probabilities"][~served].any() and set(answer["labels"][~served].flat) == {
+        b""
+    }
+    expected = kc.predict(trained, [path for path, ok in zip(paths, served, strict=True) if ok])
+    np.testing.assert_allclose(answer["probabilities"][served], probabilities(expected), atol=0.01)
+
+
+def test_versions_count_up_and_each_weight_is_stored_once(tmp_path):
+    model = small(kc.VGG11, width=0.5)
+    (tmp_path / "9").mkdir()
+    result = kc.export(model, tmp_path, protocol="dense+150-crop")
+    assert result.path == tmp_path / "10"
+    assert result.bytes < 1.1 * 4 * model.count_params()
+
+
+@pytest.mark.parametrize("protocol", ["144-crop", pytest.param("dense", marks=pytest.mark.slow)])
+def test_a_baked_ensemble_equals_predict(protocol, trained, files, tmp_path):
+    members = [trained, small(kc.VGG11, side=64, classes=["red", "blue", "green"])]
+    path = kc.export(members, tmp_path, protocol=protocol).path
+    expected = probabilities(kc.predict(members, files, protocol=protocol))
+    answer = session_of(path)([*(file.read_bytes() for file in files), b"junk"])
+    np.testing.assert_allclose(answer["probabilities"][:-1], expected, atol=0.005)
+    assert answer["error"][-1]
+    np.testing.assert_allclose(probabilities(kc.predict(tmp_path, files)), expected, atol=0.005)
+    with pytest.raises(kc.UserError, match="built in"):
+        kc.predict(tmp_path, files, protocol="10-crop")
+
+
+def test_the_warm_up_request_runs(exported):
+    (record,) = tf.data.TFRecordDataset(exported / "assets.extra/tf_serving_warmup_requests")
+    request = prediction_log_pb2.PredictionLog.FromString(record.numpy()).predict_log.request
+    assert request.model_spec.signature_name == "serving_default"
+    assert session_of(exported)(tf.make_ndarray(request.inputs["image_bytes"]))["error"] == [b""]
+
+
+def batching_parameters():
+    """tensorflow-serving-api omits this message; the fields are session_bundle_config.proto's."""
+    file = descriptor_pb2.FileDescriptorProto(
+        name="batching.proto", dependency=[wrappers_pb2.DESCRIPTOR.name]
+    )
+    message = file.message_type.add(name="BatchingParameters")
+    for number, name in enumerate(
+        ("max_batch_size", "batch_timeout_micros", "max_enqueued_batches", "num_batch_threads"), 1
+    ):
+        message.field.add(name=name, number=number, type_name=".google.protobuf.Int64Value")
+    descriptor = descriptor_pool.Default().AddSerializedFile(file.SerializeToString())
+    return message_factory.GetMessageClass(descriptor.message_types_by_name["BatchingParameters"])()
+
+
+def test_the_configuration_files_parse():
+    folder = ROOT / "saved_models"
+    config = text_format.Parse(
+        (folder / "models.config").read_text(), model_server_config_pb2.ModelServerConfig()
+    )
+    assert config.model_config_list.config[0].base_path == "/models/flowers"
+    assert text_format.Parse(
+        (folder / "batching.config").read_text(), batching_parameters()
+    ).max_batch_size.value
+    flags = yaml.safe_load((folder / "compose.yaml").read_text())["services"]["serving"]["command"]
+    assert all((folder / flag.split("/models/")[1]).is_file() for flag in flags if "=" in flag)
+
+
+def test_the_clients_against_mock_endpoints(exported, trained, files):
+    ask = session_of(exported)
+
+    class Rest(QuietHandler):
+        def do_POST(self):
+            assert self.path == "/v1/models/m:predict"
+            (instance,) = json.loads(self.rfile.read(int(self.headers["Content-Length"])))[
+                "instances"
+            ]
+            row = {k: v.tolist()[0] for k, v in ask([base64.b64decode(instance["b64"])]).items()}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"predictions": [row]}, default=bytes.decode).encode())
+
+    class Rpc(prediction_service_pb2_grpc.PredictionServiceServicer):
+        def Predict(self, request, context):
+            outputs = ask(tf.make_ndarray(request.inputs["image_bytes"]))
+            return predict_pb2.PredictResponse(
+                outputs={k: tf.make_tensor_proto(v) for k, v in outputs.items()}
+            )
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    prediction_service_pb2_grpc.add_PredictionServiceServicer_to_server(Rpc(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    with serving(".", Rest) as url:
+        check_clients(url.removeprefix("http://"), f"127.0.0.1:{port}", trained, files[1])
+    server.stop(0)
+
+
+def check_clients(rest_address, grpc_address, model, file):
+    for ask, address in ((client.ask_rest, rest_address), (client.ask_grpc, grpc_address)):
+        assert ask(address, "m", file.read_bytes())["labels"][0] == kc.predict(model, file)[0].label
+        assert "unsupported format" in ask(address, "m", b"junk")["error"]
+
+
+@pytest.mark.skipif(
+    not shutil.which("tensorflow_model_server"), reason="needs TF Serving on the PATH"
+)
+def test_a_real_server(exported, trained, files):
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        rest, rpc = a.getsockname()[1], b.getsockname()[1]
+    command = [
+        "tensorflow_model_server",
+        f"--port={rpc}",
+        f"--rest_api_port={rest}",
+        "--model_name=m",
+    ]
+    command += [f"--model_base_path={exported.parent}", "--enable_batching"]
+    with subprocess.Popen(
+        [*command, f"--batching_parameters_file={ROOT}/saved_models/batching.config"]
+    ) as server:
+        try:
+            for _ in range(120):
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", rest)) == 0:
+                        break
+                time.sleep(0.5)
+            check_clients(f"127.0.0.1:{rest}", f"127.0.0.1:{rpc}", trained, files[1])
+        finally:
+            server.kill()
