@@ -66,7 +66,7 @@ def evaluate(
     """
     dataset, models = open_data(data), as_list(model)
     members = [open_predictor(member) for member in models]
-    names = [protocol] if isinstance(protocol, str) else list(protocol or [None])
+    names: Sequence[str | None] = [protocol] if isinstance(protocol, str) else protocol or [None]
     result = score([Ensemble(members, name, scales, precision) for name in names], dataset, split)
     run = run_folder_of(models[0]) if len(models) == 1 else None
     if run and (run / HISTORY_FILE).is_file():

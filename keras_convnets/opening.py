@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import keras
 
@@ -14,8 +15,8 @@ from keras_convnets.inference.predictors import Predictor, predictor_for
 from keras_convnets.models.registry import BUILDERS
 from keras_convnets.pretrained.catalog import WEIGHT_SETS, find_weight_set
 
-Model = keras.Model | PathLike | Predictor
-Models = Model | Sequence[Model]
+Model: TypeAlias = keras.Model | PathLike | Predictor
+Models: TypeAlias = Model | Sequence[Model]
 
 
 def as_list(models: Models) -> list[Model]:

@@ -142,7 +142,8 @@ def export(result: "Export", as_json: bool) -> None:
         print(json.dumps(result.to_dict()))
         return
     _line(
-        f"Wrote {result.path}: {result.precision}, {result.bytes / 1e6:.1f} MB, {result.latency_ms:.1f} ms per image"
+        f"Wrote {result.path}: {result.precision}, {result.bytes / 1e6:.1f} MB, "
+        f"{result.latency_ms:.1f} ms per image"
     )
     _line(
         f"Agreement with the model: {result.agreement:.1%} of {result.images} images; "

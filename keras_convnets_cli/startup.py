@@ -13,8 +13,8 @@ _UNUSED_BY_COMMANDS = ("jax", "pandas", "sklearn")
 
 
 def _silence_native_logs() -> None:
-    """Native code writes to descriptor 2 whatever TF_CPP_MIN_LOG_LEVEL says, so Python moves out."""
-    if sys.stderr is not sys.__stderr__:
+    """Native code writes to descriptor 2 at any log level, so Python gets a copy of its own."""
+    if sys.stderr is None or sys.stderr is not sys.__stderr__:
         return
     sys.stderr = os.fdopen(os.dup(2), "w", 1, sys.stderr.encoding, "backslashreplace")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

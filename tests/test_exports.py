@@ -50,7 +50,7 @@ def test_float_exports_match_keras(mixed_run, suffix, shapes, tmp_path):
     )
     np.testing.assert_allclose(probabilities(ours), probabilities(expected), atol=1e-4)
     assert [p.label for p in ours] == [p.label for p in expected]
-    assert os.listdir(tmp_path) == [f"model{suffix}"]
+    assert list(tmp_path.iterdir()) == [tmp_path / f"model{suffix}"]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES[1:])

@@ -69,9 +69,11 @@ def files(tmp_path_factory):
 WITHOUT_THE_PACKAGE = """
 import json, sys, tensorflow as tf
 with tf.compat.v1.Session(graph=tf.Graph()) as session:
-    signature = tf.compat.v1.saved_model.loader.load(session, ["serve"], sys.argv[1]).signature_def["serving_default"]
-    feed = {signature.inputs["image_bytes"].name: [open(path, "rb").read() for path in sys.argv[2:]]}
-    labels, found = session.run([signature.outputs[name].name for name in ("labels", "probabilities")], feed)
+    graph = tf.compat.v1.saved_model.loader.load(session, ["serve"], sys.argv[1])
+    signature = graph.signature_def["serving_default"]
+    files = [open(path, "rb").read() for path in sys.argv[2:]]
+    fetches = [signature.outputs[name].name for name in ("labels", "probabilities")]
+    labels, found = session.run(fetches, {signature.inputs["image_bytes"].name: files})
 assert "keras_convnets" not in sys.modules
 print(json.dumps([[row[0].decode() for row in labels], found.tolist()]))
 """

@@ -71,8 +71,8 @@ def class_names_in(examples: Iterable[Example]) -> list[str]:
     for names in spellings.values():
         if len(names) > 1:
             raise UserError(
-                f"The classes {' and '.join(map(ascii, sorted(names)))} differ only in letter case, "
-                "spacing or Unicode form. Merge them, or rename one."
+                f"The classes {' and '.join(map(ascii, sorted(names)))} differ only in letter "
+                "case, spacing or Unicode form. Merge them, or rename one."
             )
     return [spellings[key].pop() for key in sorted(spellings)]
 

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -13,7 +13,7 @@ from keras_convnets.data.label_file import read_label_file
 from keras_convnets.errors import UserError
 from keras_convnets.files import PathLike
 
-Data = PathLike | tuple[Any, Any] | tf.data.Dataset
+Data: TypeAlias = PathLike | tuple[Any, Any] | tf.data.Dataset
 
 _TFDS_MARKER = "dataset_info.json"
 _KINDS = "a folder of class folders, a CSV file of path and label, or tfds:NAME"

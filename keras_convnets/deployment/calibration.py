@@ -39,7 +39,7 @@ def synthetic_images(height: int, width: int) -> np.ndarray:
         rng.integers(0, 256, (side, side, 3), np.uint8)
         for side in 3 * 2 ** np.arange(_SYNTHETIC_IMAGES)
     )
-    return np.stack([Image.fromarray(grid).resize((width, height)) for grid in grids])
+    return np.stack([np.asarray(Image.fromarray(grid).resize((width, height))) for grid in grids])
 
 
 def real_sample(data: Data, spec: ImageSpec) -> Sample:

@@ -21,7 +21,8 @@ class Format:
             raise
         except Exception as error:  # each runtime has its own errors
             raise UserError(
-                f"{path} is damaged, or was not exported by keras_convnets ({type(error).__name__})."
+                f"{path} is damaged, or was not exported by keras_convnets "
+                f"({type(error).__name__})."
             ) from error
 
 

@@ -48,9 +48,9 @@ class Comparison:
     def require_agreement(self, floor: float) -> None:
         if self.agreement < floor:
             raise UserError(
-                f"The export agrees with the model on {self.agreement:.1%} of {self.images} images, "
-                f"below the floor of {floor:.0%}, so it was not kept. Calibrate on images like the "
-                "real ones, use float16, or lower min_agreement."
+                f"The export agrees with the model on {self.agreement:.1%} of {self.images} "
+                f"images, below the floor of {floor:.0%}, so it was not kept. Calibrate on images "
+                "like the real ones, use float16, or lower min_agreement."
             )
 
 
@@ -74,7 +74,7 @@ def _compare_encoded(
     protocol = exported.default_protocol
     files = [encoded(image) for image in images]
     rows = Ensemble(members, protocol.name, protocol.scales, "float32").run(files)
-    expected = np.mean(list(rows), axis=1)
+    expected = np.array(list(rows)).mean(1)
     return Comparison.of(
         expected, np.concatenate([exported.call("serving_default", [f]) for f in files])
     )

@@ -106,7 +106,8 @@ def score(ensembles: Sequence[Ensemble], dataset: DataSet, split: str | None) ->
     ]
     examples = [example for example in examples if not is_sidecar(example.name)]
     index = match_classes(class_names_in(examples), first.classes, first.name)
-    scores, problems = [], {}
+    scores: list[Score] = []
+    problems: dict[int, Problem] = {}
     for ensemble in ensembles:
         new_scores, new_problems = _run(ensemble, examples)
         scores += new_scores

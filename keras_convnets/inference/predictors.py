@@ -37,7 +37,7 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 def mean_over_map(run: Callable[[np.ndarray], Any], strips: Sequence[np.ndarray]) -> Any:
     """The mean over all positions of all strips, for each of the outputs."""
 
-    def mean(*maps: np.ndarray) -> np.ndarray:
+    def mean(*maps: np.ndarray) -> Any:
         return sum(x.sum((0, 1, 2)) for x in maps) / sum(math.prod(x.shape[:3]) for x in maps)
 
     return tf.nest.map_structure(mean, *(run(strip[None]) for strip in strips))
@@ -96,7 +96,7 @@ class Predictor:
             if views.wholes:
                 logits = [mean_over_map(self.score_map, strips) for strips in views.wholes]
                 means.append(softmax(np.array(logits)).mean(0))
-            yield np.mean(means, 0, dtype=np.float32)
+            yield np.array(means, np.float32).mean(0)
 
 
 def traced(

@@ -93,6 +93,7 @@ class Protocol:
     def _layout(self, spec: ImageSpec, scale: int) -> np.ndarray:
         """For each view: where its frame lies, the frame's size, its place in it, its size."""
         crop, square = spec.crop, cover_box(spec.crop, scale)
+        rows: list[tuple[int, ...]]
         if self.name == "144-crop":
             inside = [
                 (

@@ -28,6 +28,6 @@ def read_onnx(path: Path) -> tuple[dict[str, list[Any]], ImageSpec]:
     bias = tensors[f"{_CLASSIFIER}_b_0"]
     # Caffe stores it as 1 x 1 x classes x features, and graph optimisers rename it.
     product = next(node for node in graph.node if node.op_type == "Gemm")
-    kernel = tensors.get(product.input[1], tensors.get(f"{_CLASSIFIER}_w_0"))
+    kernel = tensors[product.input[1] if product.input[1] in tensors else f"{_CLASSIFIER}_w_0"]
     arrays[OUTPUT_LAYER] = [kernel.reshape(len(bias), -1).T, bias]
     return arrays, _INPUT

@@ -183,7 +183,8 @@ class Loop:
             log_to_tensorboard(self._folder / "tensorboard", row)
             note(
                 f"Epoch {epoch + 1}/{recipe.epochs}: loss {row['loss']:.4f}, accuracy "
-                f"{row['accuracy']:.2%}, validation {row['val_accuracy']:.2%}, {speed:,.0f} images/s"
+                f"{row['accuracy']:.2%}, validation {row['val_accuracy']:.2%}, "
+                f"{speed:,.0f} images/s"
             )
 
     def _validate(self, samples: Samples) -> tuple[Answers, float]:

@@ -62,9 +62,7 @@ class TrainingData:
         if given:
             held = self._survey(given, len(listed), None, f"the {validation_name} split")
             if leaks := len({i.digest for i in train} & {i.digest for i in held}):
-                note(
-                    f"{leaks} validation images are also in training; `keras-convnets check` names them."
-                )
+                note(f"{leaks} validation images are also in training. See `keras-convnets check`.")
             self.validation_title = f"the {validation_name} split of {dataset.title}"
         else:
             plan = holdout.plan_holdout(train, recipe.validation_fraction, recipe.seed)

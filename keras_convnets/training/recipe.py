@@ -194,5 +194,5 @@ def _validate(values: dict[str, Any]) -> Recipe:
         first = error.errors()[0]
         if not first["loc"]:
             raise first["ctx"]["error"] from None
-        key = first["loc"][0]
-        raise UserError(f"Recipe key {key} = {values[str(key)]!r}: {first['msg']}.") from None
+        key = str(first["loc"][0])
+        raise UserError(f"Recipe key {key} = {values[key]!r}: {first['msg']}.") from None

@@ -135,7 +135,7 @@ def tune(
 
 
 def _search(keras_tuner: Any, oracle: Any, score: Callable[[Any], float]) -> None:
-    class Tuner(keras_tuner.Tuner):  # type: ignore[name-defined]
+    class Tuner(keras_tuner.Tuner):
         def run_trial(self, trial: Any, **_options: Any) -> float:
             try:
                 return score(trial.hyperparameters)
@@ -204,7 +204,8 @@ class _TrialRunner:
         unfinished = [t for t in self._trials if t.epochs < self._base.epochs]
         self._keep_checkpoints(sorted(unfinished, key=lambda t: t.rank)[-_KEPT_CHECKPOINTS:])
         note(
-            f"Trial {len(self._trials)}: {trial.val_accuracy:.2%} by epoch {epochs} with {trial.summary}"
+            f"Trial {len(self._trials)}: {trial.val_accuracy:.2%} by epoch {epochs} "
+            f"with {trial.summary}"
         )
         return trial.val_accuracy
 

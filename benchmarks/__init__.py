@@ -1,0 +1,1 @@
+"""keras_convnets timed beside its peers. Run `python -m benchmarks --help`."""
