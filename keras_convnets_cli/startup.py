@@ -14,9 +14,9 @@ _UNUSED_BY_COMMANDS = ("jax", "pandas", "sklearn")
 
 def _silence_native_logs() -> None:
     """Native code writes to descriptor 2 at any log level, so Python gets a copy of its own."""
-    if sys.stderr is None or sys.stderr is not sys.__stderr__:
+    if sys.stderr is not sys.__stderr__:
         return
-    sys.stderr = os.fdopen(os.dup(2), "w", 1, sys.stderr.encoding, "backslashreplace")
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     faulthandler.enable(sys.stderr, all_threads=False)  # a crash must still say something
 

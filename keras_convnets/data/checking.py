@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from keras_convnets.data.decoding import decode
 from keras_convnets.data.examples import TRAIN, Problem, class_key, class_names_in
 from keras_convnets.data.sources import Data, open_data
 from keras_convnets.data.survey import Checked, survey, white_level
@@ -37,7 +36,7 @@ def check(data: Data) -> DataCheck:
     spelling: dict[str, str] = {}
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for split in sorted(dataset.splits, key=lambda split: split != TRAIN):
-        usable, problems = survey(dataset.splits[split], lambda _, source: decode(source, 1))
+        usable, problems = survey(dataset.splits[split])
         unusable += problems
         images += usable
         try:

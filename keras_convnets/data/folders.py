@@ -83,7 +83,7 @@ def _split_folders(root: str) -> dict[str, str]:
 
 
 def read_folder(root: Path) -> DataSet:
-    data = DataSet(str(root.resolve()), {})
+    data = DataSet(str(root), {})
     suffixes = tuple(Image.registered_extensions())
     for split, folder in (_split_folders(str(root)) or {TRAIN: str(root)}).items():
         data.folders.append(Path(folder).resolve())

@@ -84,7 +84,7 @@ def _examples(text: str, path: Path) -> Iterator[tuple[str, Example]]:
 
 
 def read_label_file(path: Path) -> DataSet:
-    data = DataSet(str(path.resolve()), {})
+    data = DataSet(str(path), {})
     try:
         for split, example in _examples(path.read_text("utf-8-sig"), path):
             data.splits.setdefault(split, []).append(example)

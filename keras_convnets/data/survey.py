@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
 
 from keras_convnets.console import note, progress
-from keras_convnets.data.decoding import Decoded, ImageLike, open_file
+from keras_convnets.data.decoding import Decoded, ImageLike, decode, open_file
 from keras_convnets.data.examples import Example, Problem
 from keras_convnets.data.folders import is_sidecar
 from keras_convnets.data.parallel import parallel_map
@@ -45,8 +44,12 @@ def content_digest(source: ImageLike) -> bytes:
     return digest.digest()[:_DIGEST_BYTES]
 
 
+def _smallest(_position: int, source: ImageLike) -> Decoded:
+    return decode(source, min_side=1)
+
+
 def survey(
-    examples: Sequence[Example], read: Callable[[int, ImageLike], Decoded]
+    examples: Sequence[Example], read: Callable[[int, ImageLike], Decoded] = _smallest
 ) -> tuple[list[Checked], list[Problem]]:
     """Decode every example with `read`, which may keep the pixels."""
 
@@ -71,12 +74,6 @@ def survey(
                 usable.append(result)
             advance(1)
     return usable, problems
-
-
-def fingerprints(examples: Sequence[Example]) -> list[Checked]:
-    """Only the digests, which cost far less than decoding. Unreadable files are left out."""
-    nothing = Decoded(Image.Image(), (0, 0))
-    return survey(examples, lambda _position, _source: nothing)[0]
 
 
 def announce(problems: Sequence[Problem]) -> None:

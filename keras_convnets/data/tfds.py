@@ -36,7 +36,7 @@ def read_named(name: str) -> DataSet:
 
 def read_prepared(folder: Path) -> DataSet:
     tfds = import_extra("tensorflow_datasets", "tfds")
-    return _read(tfds, tfds.builder_from_directory(folder), str(folder.resolve()))
+    return _read(tfds, tfds.builder_from_directory(folder), str(folder))
 
 
 def _feature_name(info: Any, kind: type, position: int, location: str) -> str:

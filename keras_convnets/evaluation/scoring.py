@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from keras_convnets.data.examples import (
     match_classes,
 )
 from keras_convnets.data.folders import is_sidecar
-from keras_convnets.data.survey import announce, fingerprints
+from keras_convnets.data.survey import announce, survey
 from keras_convnets.errors import ImageError, UserError, require_choice
 from keras_convnets.evaluation.metrics import Answers
 from keras_convnets.evaluation.results import Evaluation, Score
@@ -25,22 +26,22 @@ from keras_convnets.inference.ensemble import Ensemble
 from keras_convnets.inference.predictors import Predictor
 
 
-def _examples_to_score(
-    dataset: DataSet, split: str | None, members: Sequence[Predictor]
-) -> tuple[list[Example], str]:
-    if split is not None:
-        require_choice("split", SPLIT_NAMES.get(split, split), dataset.splits)
-        return dataset.splits[
-            SPLIT_NAMES[split]
-        ], f"the {SPLIT_NAMES[split]} split of {dataset.title}"
-    if name := dataset.validation_split:
-        return dataset.splits[name], f"the {name} split of {dataset.title}"
+class _Selection(NamedTuple):
+    examples: list[Example]
+    title: str
+    unusable: Sequence[Problem] = ()  # as far as is known yet
+
+
+def _select(dataset: DataSet, split: str | None, members: Sequence[Predictor]) -> _Selection:
+    if name := SPLIT_NAMES.get(split, split) if split else dataset.validation_split:
+        require_choice("split", name, dataset.splits)
+        return _Selection(dataset.splits[name], f"the {name} split of {dataset.title}")
     examples = dataset.splits[TRAIN]
     plans = [member.spec.holdout for member in members if member.spec.holdout]
-    images = fingerprints(examples) if plans else []
+    images, unusable = survey(examples if plans else [])
     plans = [plan for plan in plans if holdout.was_trained_on(images, plan)]
     if not plans:
-        return examples, dataset.title
+        return _Selection(examples, dataset.title)
     held = set.intersection(
         *({image.position for image in holdout.divide(images, plan)[1]} for plan in plans)
     )
@@ -50,9 +51,8 @@ def _examples_to_score(
             "or ask for the split train."
         )
     note(f"This is the training data: scoring only the {len(held)} images that were held out.")
-    return [
-        examples[position] for position in sorted(held)
-    ], f"the held-out part of {dataset.title}"
+    chosen = [examples[position] for position in sorted(held)]
+    return _Selection(chosen, f"the held-out part of {dataset.title}", unusable)
 
 
 def _run(ensemble: Ensemble, examples: Sequence[Example]) -> tuple[list[Score], dict[int, Problem]]:
@@ -100,7 +100,7 @@ def _run(ensemble: Ensemble, examples: Sequence[Example]) -> tuple[list[Score], 
 def score(ensembles: Sequence[Ensemble], dataset: DataSet, split: str | None) -> Evaluation:
     """The ensembles are the same members under different protocols."""
     first = ensembles[0].members[0]
-    examples, title = _examples_to_score(dataset, split, ensembles[0].members)
+    examples, title, unusable = _select(dataset, split, ensembles[0].members)
     sidecars = [
         Problem(example.name, "not an image") for example in examples if is_sidecar(example.name)
     ]
@@ -112,7 +112,7 @@ def score(ensembles: Sequence[Ensemble], dataset: DataSet, split: str | None) ->
         new_scores, new_problems = _run(ensemble, examples)
         scores += new_scores
         problems |= new_problems
-    skipped = [*dataset.strays, *sidecars, *problems.values()]
+    skipped = [*dataset.strays, *unusable, *sidecars, *problems.values()]
     announce(skipped)
     usable = [position for position in range(len(examples)) if position not in problems]
     if not usable:

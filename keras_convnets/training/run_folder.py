@@ -112,9 +112,10 @@ class RunFolder:
             )
 
     def describe(self, recipe: Recipe, data: TrainingData) -> None:
+        is_path = data.location and Path(data.location).exists()
         record = {
             "format_version": FORMAT_VERSION,
-            "data": data.location,
+            "data": str(Path(str(data.location)).resolve()) if is_path else data.location,
             "identity": data.identity(),
         }
         write_text(self.path / RECORD_FILE, json.dumps(record, indent=2) + "\n")
