@@ -195,30 +195,51 @@ def _replica_count() -> int:
 
 @register
 class BatchNorm(keras.layers.BatchNormalization):
-    """Batch norm that is synchronised across replicas, and one fused kernel on a single one."""
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**{**kwargs, "synchronized": ON_TENSORFLOW})
+    """Batch norm that is one fused kernel on a single replica, and synchronised on several."""
 
     def call(self, x: Tensor, training: bool | None = None) -> Tensor:
-        learning = bool(training and self.trainable)
-        if not ON_TENSORFLOW or (learning and _replica_count() > 1):
+        if not ON_TENSORFLOW:
             return super().call(x, training=training)
-        y, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
+        if not (training and self.trainable):
+            return self._fused(x, self.moving_mean.value, self.moving_variance.value, False)[0]
+        y, mean, variance = self._synchronised(x) if _replica_count() > 1 else self._alone(x)
+        for moving, batch in ((self.moving_mean, mean), (self.moving_variance, variance)):
+            moving.assign(moving.value * self.momentum + batch * (1 - self.momentum))
+        return y
+
+    def _fused(self, x: Tensor, mean: Tensor, variance: Tensor, training: bool) -> Tensor:
+        return tf.raw_ops.FusedBatchNormV3(
             x=x,
             scale=self.gamma.value,
             offset=self.beta.value,
-            mean=[] if learning else self.moving_mean.value,
-            variance=[] if learning else self.moving_variance.value,
+            mean=mean,
+            variance=variance,
             epsilon=self.epsilon,
-            is_training=learning,
+            is_training=training,
         )
-        if learning:
-            # The kernel returns the unbiased variance; Keras tracks the biased one.
-            variance *= 1 - 1 / tf.cast(tf.size(x) // x.shape[-1], tf.float32)
-            for moving, batch in ((self.moving_mean, mean), (self.moving_variance, variance)):
-                moving.assign(moving.value * self.momentum + batch * (1 - self.momentum))
-        return y
+
+    def _alone(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        y, mean, unbiased, *_ = self._fused(x, [], [], True)
+        return y, mean, unbiased * (1 - 1 / _values_per_channel(x))  # Keras tracks the biased one
+
+    def _synchronised(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """One exchange where Keras makes three, and no cancellation between large sums."""
+        values, count = tf.cast(x, tf.float32), _values_per_channel(x)
+        own_mean = tf.math.divide_no_nan(tf.reduce_sum(values, (0, 1, 2)), count)
+        own_squares = tf.reduce_sum(tf.square(values - tf.stop_gradient(own_mean)), (0, 1, 2))
+        own = tf.stack([tf.fill([x.shape[-1]], count), own_mean, own_squares])
+        context = tf.distribute.get_replica_context()
+        row = tf.one_hot(context.replica_id_in_sync_group, _replica_count())[:, None, None]
+        counts, means, squares = tf.unstack(context.all_reduce("sum", row * own), 3, axis=1)
+        total = tf.reduce_sum(counts, 0)
+        mean = tf.reduce_sum(counts * means, 0) / total
+        variance = tf.reduce_sum(squares + counts * tf.square(means - mean), 0) / total
+        factor = self.gamma.value * tf.math.rsqrt(variance + self.epsilon)
+        return tf.cast((values - mean) * factor + self.beta.value, x.dtype), mean, variance
+
+
+def _values_per_channel(x: Tensor) -> Tensor:
+    return tf.cast(tf.size(x, tf.int64) // x.shape[-1], tf.float32)
 
 
 @register

@@ -26,6 +26,28 @@ TINY = {
     "erasing": 0,
     "precision": "float32",
 }
+# For comparing replicas with one device. The rate is low because a deep batch-norm net amplifies
+# rounding: at 1e-3, merely reversing a batch on one device moves it by 5e-5 in three steps.
+EXACT = {
+    "optimizer": "sgd",
+    "learning_rate": 1e-4,
+    "weight_decay": 0.01,
+    "clip_norm": 1,
+    "batch_size": 16,
+    "accumulate": 2,
+    "dropout": 0,
+}
+
+
+def assert_same_state(expected, found):
+    for name in (name for name in expected if not name.startswith("best/")):
+        np.testing.assert_allclose(found[name], expected[name], atol=1e-5, rtol=1e-5, err_msg=name)
+    # Small steps would pass that whatever their direction, so compare the momentum too.
+    names = [name for name in expected if name.startswith("sgd/")][2:]
+    ours, theirs = (
+        np.concatenate([state[n].ravel() for n in names]) for state in (found, expected)
+    )
+    assert np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(theirs)
 
 
 def pattern(height, width, seed=0):

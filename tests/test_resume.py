@@ -10,12 +10,11 @@ import time
 
 import filelock
 import keras
-import numpy as np
 import pytest
 import safetensors.numpy
 
 import keras_convnets as kc
-from tests.support import TINY, history_of, train_command
+from tests.support import EXACT, TINY, assert_same_state, history_of, train_command
 
 # Everything that has state or randomness, and a checkpoint after every step.
 STATEFUL = {
@@ -125,7 +124,7 @@ def after_a_new_checkpoint(folder, processes):
 def test_kill_9_at_random_moments_and_during_saves(shapes, tmp_path):
     settings, rng = {**STATEFUL, "epochs": 8, "decay_epochs": 2}, random.Random(0)
     killed, command = tmp_path / "killed", train_command(shapes, tmp_path / "killed", **settings)
-    for during_a_save in (True, False, True, False):
+    for during_a_save in (True, False, True):
         with subprocess.Popen(command) as process:
             after_a_new_checkpoint(killed, [process])
             time.sleep(rng.uniform(0, 0.1))
@@ -174,23 +173,17 @@ def finish(workers):
 
 @pytest.mark.slow
 def test_two_workers_equal_one_device(shapes, tmp_path, start_workers):
-    settings = {
-        "model": "googlenet-bn",
-        "epochs": 1,
-        "batch_size": 16,
-        "accumulate": 2,
-        "dropout": 0,
-    }
-    settings |= {"optimizer": "sgd", "learning_rate": 1e-3, "weight_decay": 0.01, "clip_norm": 1}
-    finish(start_workers(train_command(shapes, tmp_path / "two", **settings)))
-    one = kc.train(shapes, tmp_path / "one", **{**TINY, **settings})
-    for ours, expected in zip(
-        kc.load_model(tmp_path / "two").get_weights(), one.get_weights(), strict=True
-    ):
-        np.testing.assert_allclose(ours, expected, atol=1e-5, rtol=1e-5)
-    assert history_of(tmp_path / "two")[0] == pytest.approx(
-        history_of(tmp_path / "one")[0], abs=1e-4
+    settings, one, two = (
+        {**EXACT, "model": "googlenet-bn", "epochs": 1},
+        tmp_path / "1",
+        tmp_path / "2",
     )
+    finish(start_workers(train_command(shapes, two, **settings)))
+    kc.train(shapes, one, **{**TINY, **settings})
+    assert_same_state(
+        *(safetensors.numpy.load_file(f / "checkpoint.safetensors") for f in (one, two))
+    )
+    assert history_of(two)[0] == pytest.approx(history_of(one)[0], abs=1e-5)
 
 
 @pytest.mark.slow

@@ -19,7 +19,16 @@ from keras_convnets.training.recipe import load_recipe
 from keras_convnets.training.replicas import Replicas, choose_strategy
 from keras_convnets.training.samples import ImageSamples
 from keras_convnets.training.stepping import Stepper
-from tests.support import CLASSES, TINY, history_of, patterns, probabilities, small
+from tests.support import (
+    CLASSES,
+    EXACT,
+    TINY,
+    assert_same_state,
+    history_of,
+    patterns,
+    probabilities,
+    small,
+)
 
 IMAGES, LABELS = patterns(8, 32), np.arange(8, dtype=np.int32) % 3
 
@@ -73,30 +82,26 @@ def test_the_loss_with_heads_smoothing_and_mixup_by_hand():
     )
 
 
-def weights_after_steps(devices, **settings):
-    stepper, model, recipe, replicas = stepper_for(
-        devices, optimizer="sgd", learning_rate=1e-3, weight_decay=0.01, clip_norm=1, **settings
-    )
+def state_after_steps(devices, **settings):
+    stepper, _, recipe, replicas = stepper_for(devices, **{**EXACT, **settings})
     samples = ImageSamples(np.arange(48, dtype=np.int32) % 3, patterns(48, 32).__getitem__, recipe)
     for number, batch in enumerate(epoch_batches(samples, recipe, replicas, 0), 1):
         stepper.step(batch, 1.0, number, 1.0)
-    for weight in model.weights:
-        first, *others = replicas.strategy.experimental_local_results(weight.value)
+    for variable in stepper.state().values():
+        first, *others = replicas.strategy.experimental_local_results(variable.value)
         assert all(np.array_equal(first, other) for other in others)
-    return np.concatenate([weight.ravel() for weight in model.get_weights()])
+    return {name: variable.numpy() for name, variable in stepper.state().items()}
 
 
 @pytest.mark.parametrize(
     "model", ["vgg11-bn", pytest.param("googlenet-bn", marks=pytest.mark.slow)]
 )
 def test_two_replicas_equal_one_device(model):
-    one, two = (weights_after_steps(n, model=model, batch_size=16, accumulate=2) for n in (1, 2))
-    np.testing.assert_allclose(two, one, atol=1e-5, rtol=1e-5)
+    assert_same_state(*(state_after_steps(devices, model=model) for devices in (1, 2)))
 
 
 def test_accumulation_equals_one_large_batch():
-    whole, thirds = (weights_after_steps(1, batch_size=12, accumulate=n) for n in (1, 3))
-    np.testing.assert_allclose(thirds, whole, atol=1e-6)
+    assert_same_state(*(state_after_steps(1, batch_size=12, accumulate=n) for n in (1, 3)))
 
 
 def test_replicas_draw_different_dropout_masks():

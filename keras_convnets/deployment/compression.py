@@ -19,10 +19,11 @@ _RANK_SHARES = (1 / 32, 1 / 16, 3 / 32, 1 / 8, 5 / 32, 3 / 16, 1 / 4, 3 / 8)
 def expected_loss(original: np.ndarray, changed: np.ndarray) -> float:
     """The points of top-1 accuracy lost, taking the original's probabilities as the truth.
 
-    This needs no labels, and on a hundred images it varies far less than counting errors.
+    This needs no labels. A few images decide it, so two standard errors are added.
     """
     chosen = np.take_along_axis(original, changed.argmax(1)[:, None], 1)[:, 0]
-    return float(100 * np.mean(original.max(1) - chosen))
+    losses = 100 * (original.max(1) - chosen)
+    return float(losses.mean() + 2 * losses.std() / np.sqrt(len(losses)))
 
 
 def _directions(kernel: tf.Tensor) -> tf.Tensor:
@@ -75,6 +76,6 @@ def compress(model: keras.Model, images: np.ndarray, budget: float) -> tuple[ker
         if loss <= budget:
             return _factorised(model, directions, means, rank), rank
     raise UserError(
-        f"Even at rank {rank}, compression would cost about {loss:.2f} points of top-1, over the "
+        f"Even at rank {rank}, compression could cost {loss:.2f} points of top-1, over the "
         f"budget of {budget:g}. Raise the budget, or export without compressing."
     )

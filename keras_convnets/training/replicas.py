@@ -28,7 +28,12 @@ def choose_strategy(
         raise UserError(f"devices must be 1 or more; got {devices}.")
     if _cluster_size() > 1:
         return _multi_worker_strategy(devices)
-    return tf.distribute.MirroredStrategy(_local_devices(devices))
+    return _mirrored_strategy(tuple(_local_devices(devices)))
+
+
+@cache  # a second strategy would reuse the first one's collective keys, for other shapes
+def _mirrored_strategy(devices: tuple[str, ...]) -> tf.distribute.Strategy:
+    return tf.distribute.MirroredStrategy(devices)
 
 
 def _cluster_size() -> int:
