@@ -137,7 +137,10 @@ class LocalResponseNorm(keras.layers.Layer):
         channel = np.arange(x.shape[-1])
         band = self.alpha * (abs(channel[:, None] - channel) <= self.size // 2)
         kernel = ops.cast(band[None, None].astype("float32"), x.dtype)
-        root = ops.rsqrt(ops.conv(ops.square(x), kernel) + self.k)
+        bias = ops.cast(
+            np.full(len(channel), self.k, "float32"), x.dtype
+        )  # a scalar would not fuse
+        root = ops.rsqrt(ops.conv(ops.square(x), kernel) + bias)
         return ops.cast(x * (root * ops.sqrt(root)), self.compute_dtype)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:

@@ -36,7 +36,7 @@ def mixed_run(request, shapes, tmp_path_factory):
         "model": request.param,
         "precision": "bfloat16",
         "head": "dense",
-        "epochs": 6,
+        "epochs": 14,
     }
     kc.train(shapes, folder, **settings, devices=2)
     return folder
@@ -62,7 +62,7 @@ def test_int8_calibrates_on_the_runs_own_data_and_reports_what_stays_float(
     left = {name.upper() for name in result.float_operations}
     has_lrn = any("lrn" in layer.name for layer in kc.load_model(mixed_run).layers)
     assert "SOFTMAX" in left and ("SQRT" in left) == has_lrn
-    assert has_lrn or not left & {"CONV", "CONV_2D", "GEMM", "MATMUL", "FULLY_CONNECTED"}
+    assert bool(left & {"CONV", "CONV_2D", "GEMM", "MATMUL", "FULLY_CONNECTED"}) == has_lrn
     assert kc.evaluate(result.path, shapes).top1 == pytest.approx(
         kc.evaluate(mixed_run, shapes).top1, abs=0.1
     )

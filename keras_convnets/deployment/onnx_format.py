@@ -12,15 +12,25 @@ import numpy as np
 import tensorflow as tf
 
 from keras_convnets.data.parallel import WORKERS
-from keras_convnets.deployment.endpoint import endpoint, float_layer_names, made_by
+from keras_convnets.deployment.endpoint import endpoint
 from keras_convnets.deployment.manifest import MANIFEST_NAME, ExportPredictor, Manifest
 from keras_convnets.errors import UserError, import_extra
 
 _OPSET = 17
 # tf2onnx copies every constant many times over, so larger kernels join after the conversion.
 _LARGE_KERNEL_SIZE = 100_000
-_QUANTISED = ["Conv", "MatMul", "Gemm", "Add", "Relu", "MaxPool", "Concat", "Pad"]
-_ONLY_MOVES_DATA = {
+_QUANTISED = [
+    "Conv",
+    "MatMul",
+    "Gemm",
+    "Add",
+    "Relu",
+    "MaxPool",
+    "Concat",
+    "Pad",
+    "GlobalAveragePool",
+]
+_NOT_ARITHMETIC = {
     "Cast",
     "Constant",
     "DequantizeLinear",
@@ -48,26 +58,34 @@ def write_onnx(
     onnx.helper.set_model_props(proto, {MANIFEST_NAME: manifest.to_json()})
     if manifest.precision == "float16":
         _store_as_float16(proto.graph)
-    nodes = [node.name for node in proto.graph.node]
+    excluded = _lrn_sums(proto.graph)
     onnx.save(proto, path)
     if manifest.precision != "int8":
         return {}
     del proto
-    excluded = [name for name in nodes if made_by(name, float_layer_names(model))]
     _quantise(path, calibration, excluded)
-    graph = onnx.load(path).graph
+    return _float_operations(onnx.load(path).graph)
+
+
+def _lrn_sums(graph: Any) -> list[str]:
+    """The convolutions over squares, which span too wide a range for int8."""
+    squares = {n.output[0] for n in graph.node if n.op_type == "Mul" and n.input[0] == n.input[1]}
+    return [node.name for node in graph.node if node.op_type == "Conv" and node.input[0] in squares]
+
+
+def _float_operations(graph: Any) -> dict[str, int]:
+    """In QDQ form, an operation runs in int8 if it lies between a dequantise and a quantise."""
     dequantised = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
-    shapes = {node.input[1] for node in graph.node if node.op_type == "Reshape"}
+    requantised = {node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
     return dict(
         Counter(
             node.op_type
             for node in graph.node
-            if node.op_type not in _ONLY_MOVES_DATA
-            and node.output[0] not in shapes
-            and (
-                node.name in excluded
-                or node.op_type not in _QUANTISED
-                or node.input[0] not in dequantised
+            if node.op_type not in _NOT_ARITHMETIC
+            and not (
+                node.op_type in _QUANTISED
+                and node.input[0] in dequantised
+                and node.output[0] in requantised
             )
         )
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import tempfile
 import threading
 import warnings
@@ -16,14 +17,16 @@ import numpy as np
 import tensorflow as tf
 
 from keras_convnets.data.parallel import WORKERS
-from keras_convnets.deployment.endpoint import endpoint, float_layer_names, made_by, output_name
+from keras_convnets.deployment.endpoint import endpoint, output_name
 from keras_convnets.deployment.manifest import MANIFEST_NAME, ExportPredictor, Manifest
 from keras_convnets.deployment.tflite_metadata import (
     LABELS_FILE,
     METADATA_NAME,
     classifier_metadata,
 )
+from keras_convnets.description import all_layers
 from keras_convnets.errors import import_extra
+from keras_convnets.layers import LocalResponseNorm
 
 
 def _litert(module: str) -> Any:
@@ -42,7 +45,7 @@ def write_tflite(
         spec = tf.TensorSpec((None, *manifest.spec.crop, 3), tf.float32, "image")
         tf.saved_model.save(root, folder, endpoint(model).get_concrete_function(spec))
         with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-            content = _convert(folder, manifest.precision, calibration, float_layer_names(model))
+            content = _convert(folder, manifest.precision, calibration, _lrn_scopes(model))
     flat = tools.convert_bytearray_to_object(content)
     graph = flat.subgraphs[0]
     source = graph.tensors[graph.inputs[0]]
@@ -73,9 +76,13 @@ def write_tflite(
     return dict(in_float)
 
 
-def _convert(
-    folder: str, precision: str, calibration: np.ndarray, float_layers: list[str]
-) -> bytes:
+def _lrn_scopes(model: keras.Model) -> str:
+    """A pattern for the operations of LRN layers, whose squares span too wide a range for int8."""
+    layers = (layer for layer in all_layers(model) if isinstance(layer, LocalResponseNorm))
+    return "|".join(rf"/{re.escape(layer.name)}(_\d+)?/" for layer in layers)
+
+
+def _convert(folder: str, precision: str, calibration: np.ndarray, lrn_scopes: str) -> bytes:
     converter = tf.lite.TFLiteConverter.from_saved_model(folder)
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
     if precision != "float32":
@@ -91,7 +98,7 @@ def _convert(
     debugger = tf.lite.experimental.QuantizationDebugger(
         converter=converter, debug_options=options()
     )
-    if float_layers:
+    if lrn_scopes:
         graph = (
             _litert("tools.flatbuffer_utils")
             .convert_bytearray_to_object(debugger.calibrated_model)
@@ -99,7 +106,7 @@ def _convert(
         )
         names = [graph.tensors[operation.outputs[0]].name.decode() for operation in graph.operators]
         debugger.options = options(
-            denylisted_nodes=[name for name in names if made_by(name, float_layers)]
+            denylisted_nodes=[name for name in names if re.search(lrn_scopes, name)]
         )
     return debugger.get_nondebug_quantized_model()
 
