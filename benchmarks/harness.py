@@ -48,7 +48,7 @@ class Contender:
         self.peak_mb = max(self.peak_mb, usage.ru_maxrss / 1000)
 
 
-def worker(name: str, function: str, **arguments: Any) -> Contender:
+def worker(name: str, function: str, /, **arguments: Any) -> Contender:
     """A contender that runs `benchmarks.<function>`; see worker.py."""
     return Contender(
         name,

@@ -85,6 +85,14 @@ def test_an_int8_tflite_file_as_an_app_sees_it(run, trained, tmp_path):
     assert zipfile.ZipFile(path).read("labels.txt").decode().split() == CLASSES
 
 
+def test_a_layer_that_never_fires_does_not_break_int8(shapes, tmp_path):
+    model = small(kc.VGG11)
+    model.get_layer("block3_conv1").bias.assign(np.full(32, -1e3))
+    assert (
+        kc.export(model, tmp_path / "m.tflite", quantize="int8", calibration=shapes).agreement == 1
+    )
+
+
 MEDIAPIPE = """
 import sys, mediapipe as mp
 from mediapipe.tasks.python import vision

@@ -8,7 +8,6 @@ import threading
 import warnings
 import zipfile
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,22 +91,28 @@ def _convert(folder: str, precision: str, calibration: np.ndarray, lrn_scopes: s
     if precision != "int8":
         return converter.convert()
     converter.representative_dataset = lambda: ([x[None].astype(np.float32)] for x in calibration)
-    # The debugger is the converter's public way to leave chosen operations in float. An int8
-    # softmax would round every probability below 1/512 to zero.
-    options = partial(tf.lite.experimental.QuantizationDebugOptions, denylisted_ops=["SOFTMAX"])
-    debugger = tf.lite.experimental.QuantizationDebugger(
-        converter=converter, debug_options=options()
-    )
-    if lrn_scopes:
-        graph = (
-            _litert("tools.flatbuffer_utils")
-            .convert_bytearray_to_object(debugger.calibrated_model)
-            .subgraphs[0]
-        )
-        names = [graph.tensors[operation.outputs[0]].name.decode() for operation in graph.operators]
-        debugger.options = options(
-            denylisted_nodes=[name for name in names if re.search(lrn_scopes, name)]
-        )
+    return _quantise(converter, lrn_scopes)
+
+
+def _quantise(converter: tf.lite.TFLiteConverter, lrn_scopes: str) -> bytes:
+    """The debugger is the converter's public way to leave chosen operations in float."""
+    tools = _litert("tools.flatbuffer_utils")
+    # An int8 softmax would round every probability below 1/512 to zero.
+    options = tf.lite.experimental.QuantizationDebugOptions(denylisted_ops=["SOFTMAX"])
+    debugger = tf.lite.experimental.QuantizationDebugger(converter=converter, debug_options=options)
+    flat = tools.convert_bytearray_to_object(debugger.calibrated_model)
+    graph = flat.subgraphs[0]
+    outputs = [graph.tensors[operation.outputs[0]] for operation in graph.operators]
+    names = (tensor.name.decode() for tensor in outputs)
+    options.denylisted_nodes = [
+        name for name in names if lrn_scopes and re.search(lrn_scopes, name)
+    ]
+    # A branch that never fired would get a scale so small that XNNPACK refuses the model.
+    ranges = (x.quantization for x in outputs if x.quantization and x.quantization.max is not None)
+    if dead := [limits for limits in ranges if limits.max[0] - limits.min[0] < 1e-6]:
+        for limits in dead:
+            limits.max = limits.min + 1
+        debugger.calibrated_model = bytes(tools.convert_object_to_bytearray(flat))
     return debugger.get_nondebug_quantized_model()
 
 

@@ -12,7 +12,14 @@ import tensorflow as tf
 from PIL import Image
 
 from keras_convnets.data.parallel import chunks
-from keras_convnets.description import all_layers, classes_of, image_spec, main_path, output_layer
+from keras_convnets.description import (
+    all_layers,
+    classes_of,
+    image_spec,
+    main_path,
+    output_layer,
+    preprocessing_of,
+)
 from keras_convnets.errors import UserError
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.inference.rewrites import for_inference, to_fully_convolutional
@@ -129,6 +136,8 @@ class KerasPredictor(Predictor):
             lambda: tf.stack([tf.cast(tf.reduce_sum(w), tf.float32) for w in weights]),
             autograph=False,
         )
+        self._preprocessing = preprocessing_of(self.model)
+        self._traced_spec = self._preprocessing.spec
         self._copies: dict[str, Any] = {}
         self._copied_from: bytes | None = None
 
@@ -138,6 +147,10 @@ class KerasPredictor(Predictor):
         if kind not in self._copies:
             self._copies[kind] = make()
         return self._copies[kind]
+
+    def is_outdated(self) -> bool:
+        """`load_weights` may change the normalisation, which the traced graph holds as constants."""
+        return self._preprocessing.spec is not self._traced_spec
 
     def forget_stale_copies(self) -> None:
         """Rewritten models hold copies of the weights, which the user may since have trained."""
@@ -175,7 +188,7 @@ _predictors: "weakref.WeakKeyDictionary[keras.Model, KerasPredictor]" = weakref.
 def predictor_for(model: keras.Model) -> KerasPredictor:
     """The same predictor for as long as the model lives, so that it is traced once."""
     predictor = _predictors.get(model)
-    if predictor is None or predictor.spec != image_spec(predictor.model):
+    if predictor is None or predictor.is_outdated():
         predictor = _predictors[model] = KerasPredictor(model)
     predictor.forget_stale_copies()
     return predictor
