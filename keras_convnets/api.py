@@ -133,10 +133,9 @@ def export(
         budget: The points of top-1 accuracy that `compress` may cost.
         min_agreement: The share of images on which a lossy export must agree with the model.
     """
-    given = as_list(model)
-    models = [load_model(member) for member in given]
+    models = [load_model(member) for member in as_list(model)]
     if calibration is None and (compress or quantize == "int8"):
-        calibration = training_data_of(run_folder_of(given[0]) or models[0])
+        calibration = training_data_of(run_folder_of(models[0]))
     return export_models(
         models,
         Path(path),

@@ -1,5 +1,6 @@
 """Reading a Keras model's description of itself, and opening saved ones."""
 
+import weakref
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,10 @@ from keras_convnets.layers import NamedOutput, Preprocessing, blank_kernels
 from keras_convnets.specs import Classes, ImageSpec
 
 RUN_MODEL_FILE = "model.keras"
+
+# The file that each open model came from. A model does not store its run's whereabouts,
+# because a path would travel with a shared file.
+OPENED_FROM: "weakref.WeakKeyDictionary[keras.Model, Path]" = weakref.WeakKeyDictionary()
 
 
 def all_layers(model: keras.Model) -> Iterator[keras.Layer]:
@@ -69,6 +74,8 @@ def read_keras_model(path: Path) -> keras.Model:
         raise UserError(f"{file} is not a whole .keras file.")
     try:
         with blank_kernels():
-            return keras.saving.load_model(file, compile=False)
+            model = keras.saving.load_model(file, compile=False)
     except (ValueError, TypeError, KeyError, zipfile.BadZipFile) as error:
         raise UserError(f"Cannot open {file}: {str(error).splitlines()[-1]}") from error
+    OPENED_FROM[model] = file.resolve()
+    return model

@@ -54,7 +54,11 @@ class KernelInitializer(keras.initializers.VarianceScaling):
         super().__init__(scale=scale, distribution=distribution, **kwargs)
 
     def __call__(self, shape: Shape, dtype: str | None = None) -> Tensor:
-        return ops.zeros(shape, dtype) if _skip_random.get() else super().__call__(shape, dtype)
+        if not _skip_random.get():
+            return super().__call__(shape, dtype)
+        if ON_TENSORFLOW:  # memory that is never touched costs nothing
+            return tf.raw_ops.Empty(shape=shape, dtype=dtype or keras.config.floatx())
+        return ops.zeros(shape, dtype)
 
 
 @register

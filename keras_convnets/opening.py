@@ -8,7 +8,7 @@ from typing import TypeAlias
 import keras
 
 from keras_convnets.deployment.formats import format_of_existing
-from keras_convnets.description import RUN_MODEL_FILE, read_keras_model
+from keras_convnets.description import OPENED_FROM, RUN_MODEL_FILE, read_keras_model
 from keras_convnets.errors import UserError, suggest
 from keras_convnets.files import PathLike
 from keras_convnets.inference.predictors import Predictor, predictor_for
@@ -27,9 +27,10 @@ def as_list(models: Models) -> list[Model]:
 
 
 def run_folder_of(model: Model) -> Path | None:
-    if not isinstance(model, str | os.PathLike):
+    origin = OPENED_FROM.get(model) if isinstance(model, keras.Model) else model
+    if not isinstance(origin, str | os.PathLike):
         return None
-    path = Path(model)
+    path = Path(origin)
     folder = path.parent if path.name == RUN_MODEL_FILE else path
     return folder if (folder / RUN_MODEL_FILE).is_file() else None
 

@@ -1,6 +1,7 @@
 """The commands and their options. Each one calls the library and prints what it returns."""
 
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,6 +14,7 @@ app = App(
     help="GoogLeNet and VGG: train, test and export image classifiers.",
     default_parameter=Parameter(negative=()),
     help_format="plaintext",
+    version=lambda: metadata.version("keras_convnets"),
 )
 
 Data = Annotated[

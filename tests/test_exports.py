@@ -197,6 +197,6 @@ def test_compression_finds_a_planted_rank(shapes, tmp_path, cli):
         ("m.keras", {}, "not to"),
     ],
 )
-def test_impossible_requests_are_refused(trained, name, options, message, tmp_path):
+def test_impossible_requests_are_refused(name, options, message, tmp_path):
     with pytest.raises(kc.UserError, match=message):
-        kc.export(trained, tmp_path / name, **options)
+        kc.export(small(kc.VGG11), tmp_path / name, **options)

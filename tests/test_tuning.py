@@ -1,4 +1,7 @@
 import json
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -75,20 +78,23 @@ def test_a_bad_space_is_refused(shapes, tmp_path):
 
 
 SEARCH = """
-import json, os, resource, signal, sys, keras_convnets as kc
+import json, resource, signal, sys, keras_convnets as kc
 from keras_convnets.training import tuning
-def note(_):
+def note(message):
+    if message.startswith("Trial 2:"):
+        signal.raise_signal(signal.SIGKILL)
     print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize(), flush=True)
 tuning.note = note
-kc.tune(sys.argv[1], sys.argv[2], trials=20, tuner="random", **json.loads(sys.argv[3]))
+kc.tune(sys.argv[1], sys.argv[2], trials=22, tuner="random", **json.loads(sys.argv[3]))
 """
 
 
 @pytest.mark.slow
-def test_memory_levels_off_over_20_trials(shapes, tmp_path):
+def test_a_killed_search_resumes_and_memory_levels_off_over_20_trials(shapes, tmp_path):
     settings = json.dumps({**TINY, "epochs": 1, "width": 0.5, "batch_size": 48})
+    killed = subprocess.run([sys.executable, "-c", SEARCH, shapes, tmp_path, settings])
+    assert killed.returncode == -signal.SIGKILL
     resident = list(map(int, run_python(SEARCH, shapes, tmp_path, settings).split()))
-    print([value // 10**6 for value in resident])
     assert len(resident) == 20
     # One trial's weights and optimiser state come to 28 MB.
     assert max(resident[15:]) - max(resident[:10]) < 100e6

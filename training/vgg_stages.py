@@ -10,15 +10,8 @@ from typing import Any
 from experiment import parse, print_errors
 
 import keras_convnets as kc
+from keras_convnets.models.vgg import NAMES as NETS
 
-NETS = {
-    "A": "vgg11",
-    "A-LRN": "vgg11-lrn",
-    "B": "vgg13",
-    "C": "vgg16-c",
-    "D": "vgg16",
-    "E": "vgg19",
-}
 STAGES = {"256": (256, 256), "384": (384, 384), "jittered": (256, 512)}
 LATER_STAGES_RATE = 1e-3
 

@@ -39,9 +39,8 @@ def read_tf_dataset(dataset: tf.data.Dataset) -> DataSet:
 
 def _pairs(dataset: tf.data.Dataset) -> Iterator[tuple[Any, Any]]:
     for images, labels in dataset.as_numpy_iterator():
-        batched = np.ndim(images) in (1, 4) or (
-            np.ndim(images) == 3 and np.ndim(labels) == 1 and images.shape[-1] > 4
-        )
+        grey_batch = np.ndim(images) == 3 and np.ndim(labels) > 0 and images.shape[-1] > 4
+        batched = np.ndim(images) in (1, 4) or grey_batch  # a vector holds encoded images
         yield from zip(images, labels, strict=True) if batched else [(images, labels)]
 
 

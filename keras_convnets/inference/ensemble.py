@@ -24,7 +24,7 @@ from keras_convnets.specs import Classes
 # About 650 crops through VGG16. Below that, float32 takes seconds and is exact.
 _BFLOAT16_FROM_MULTIPLICATIONS = 1e13
 # bfloat16 moves logits by hundredths, so a lead this small is settled in float32.
-_CLOSE_CALL_RATIO = math.exp(0.2)
+_CLOSE_CALL_RATIO = math.exp(0.1)
 
 
 def class_orders(members: Sequence[tuple[str, Classes]]) -> list[np.ndarray]:

@@ -149,7 +149,7 @@ class KerasPredictor(Predictor):
         return self._copies[kind]
 
     def is_outdated(self) -> bool:
-        """`load_weights` may change the normalisation, which the traced graph holds as constants."""
+        """`load_weights` may change the normalisation, which the graph holds as constants."""
         return self._preprocessing.spec is not self._traced_spec
 
     def forget_stale_copies(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import keras
+import numpy as np
 import safetensors.numpy
 
 from keras_convnets.errors import import_extra
@@ -16,6 +16,7 @@ from keras_convnets.specs import ImageSpec
 Arrays = dict[str, list[Any]]
 State = Mapping[str, Any]
 
+_SLAB = 32
 _GOOGLENET_INPUT = ImageSpec(mean=(127.5,) * 3, std=(127.5,) * 3)
 _BRANCHES = {
     "branch1": "1x1",
@@ -49,9 +50,13 @@ def _convert(state: State) -> tuple[Arrays, ImageSpec]:
     return _googlenet(state), _GOOGLENET_INPUT
 
 
-def _kernel(weight: Any) -> Any:
-    """From (out, in, height, width) or (out, in). The back end transposes faster than NumPy."""
-    return keras.ops.transpose(weight, (2, 3, 1, 0) if weight.ndim == 4 else (1, 0))
+def _kernel(weight: np.ndarray) -> np.ndarray:
+    """From (out, in, height, width) or (out, in), in slabs that stay in the processor's cache."""
+    turned = weight.transpose((2, 3, 1, 0) if weight.ndim == 4 else (1, 0))
+    kernel = np.empty(turned.shape, weight.dtype)
+    for start in range(0, len(weight), _SLAB):
+        kernel[..., start : start + _SLAB] = turned[..., start : start + _SLAB]
+    return kernel
 
 
 def _batch_norm(state: State, prefix: str) -> list[Any]:
@@ -78,7 +83,7 @@ def _vgg(state: State) -> Arrays:
             if name == "fc1":  # torch flattens channels first
                 side = math.isqrt(weight[0].size // channels)
                 weight = weight.reshape(len(bias), channels, side, side)
-            arrays[name] = [keras.ops.reshape(_kernel(weight), (-1, len(bias))), bias]
+            arrays[name] = [_kernel(weight).reshape(-1, len(bias)), bias]
     return arrays
 
 

@@ -91,4 +91,5 @@ class Weights:
             network = _VGG_BY_CONVOLUTIONS.get(len(kernels), "vgg")
             network += "-c" * (kernels[-1].shape[0] == 1) + "-lrn" * ("block1_lrn" in names)
         network += "-bn" * any(name.endswith("_bn") for name in names)
-        return f" They are for {network} at width {first[0].shape[-1] / 64:g}."
+        pooled = ' with head "pooled"' * (network.startswith("vgg") and "fc1" not in names)
+        return f" They are for {network} at width {first[0].shape[-1] / 64:g}{pooled}."

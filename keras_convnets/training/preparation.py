@@ -141,9 +141,9 @@ def _geometry(recipe: Recipe) -> ImageSpec:
         return replace(spec, resize=size)
     if recipe.crop != "scale":
         return spec
-    if recipe.scale[0] < size:
-        raise UserError(f"scale = {list(recipe.scale)} is smaller than image_size = {size}.")
-    return replace(spec, resize=sum(recipe.scale) // 2, train_scales=recipe.scale)
+    if recipe.scales[0] < size:
+        raise UserError(f"scale = {list(recipe.scales)} is smaller than image_size = {size}.")
+    return replace(spec, resize=sum(recipe.scales) // 2, train_scales=recipe.scales)
 
 
 def _classes(dataset: DataSet, images: Sequence[Checked]) -> Classes:

@@ -14,7 +14,7 @@ from keras_convnets.errors import UserError, require_choice, suggest
 from keras_convnets.files import PathLike
 from keras_convnets.hardware import fastest_precision
 from keras_convnets.models.registry import BUILDERS, is_vgg
-from keras_convnets.specs import FORMAT_VERSION, require_known_format
+from keras_convnets.specs import FORMAT_VERSION, PAPER_CROP, PAPER_RESIZE, require_known_format
 
 DEFAULT_RECIPE = "finetune"
 NO_WEIGHTS = "none"
@@ -78,7 +78,7 @@ class Recipe(BaseModel):
     crop: Literal["center", "shift", "inception", "scale"] = "center"
     shift: Count = 2
     min_area: Annotated[float, Field(gt=0, le=1)] = 0.08
-    scale: Annotated[tuple[Count, Count], BeforeValidator(_as_range)] = (256, 256)
+    scale: Annotated[tuple[Count, Count], BeforeValidator(_as_range)] | None = None
     flip: bool = False
     photometric: Fraction = 0.0
     color_shift: bool = False
@@ -93,11 +93,17 @@ class Recipe(BaseModel):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         require_choice("model", self.model, BUILDERS)
-        if self.scale[0] > self.scale[1]:
+        if self.scale and self.scale[0] > self.scale[1]:
             raise UserError(f"scale must be [smallest, largest]; got {list(self.scale)}.")
         if self.init_from and not (is_vgg(self.model) and self.weights == NO_WEIGHTS):
             raise UserError('init_from needs a VGG model and weights = "none".')
         return self
+
+    @property
+    def scales(self) -> tuple[int, int]:
+        """VGG's S as a range: `scale`, or else the paper's first stage at this `image_size`."""
+        side = round(self.image_size * PAPER_RESIZE / PAPER_CROP)
+        return self.scale or (side, side)
 
     def to_toml(self) -> str:
         return tomli_w.dumps(

@@ -1,14 +1,12 @@
 """The folder of one run or search: its lock, and what it was started with."""
 
 import json
-import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import filelock
-import keras
 
 from keras_convnets.data.examples import DataSet
 from keras_convnets.description import RUN_MODEL_FILE
@@ -23,9 +21,6 @@ RECORD_FILE = "run.json"
 HISTORY_FILE = "history.csv"
 REPORT_FILE = "report.html"
 
-# The folder of each model that `train` returned.
-RUN_OF_MODEL: "weakref.WeakKeyDictionary[keras.Model, Path]" = weakref.WeakKeyDictionary()
-
 
 def read_record(folder: Path) -> dict[str, Any] | None:
     path = folder / RECORD_FILE
@@ -36,9 +31,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     return record
 
 
-def training_data_of(run: Path | keras.Model) -> str | None:
-    """Where a run's data is. Models do not store it: a path would travel with a shared file."""
-    folder = run if isinstance(run, Path) else RUN_OF_MODEL.get(run)
+def training_data_of(folder: Path | None) -> str | None:
     record = read_record(folder) if folder else None
     return record["data"] if record else None
 

@@ -44,7 +44,7 @@ def base_pixels(
     if recipe is None or recipe.crop in ("center", "shift"):
         decoded = decode_for(source, spec)
         return decoded, center_view(decoded.image, spec)
-    side = recipe.scale[1]
+    side = recipe.scales[1]
     if recipe.crop == "inception":
         side = round(recipe.image_size * min(_MAX_DETAIL, 1 / math.sqrt(recipe.min_area)))
     decoded = decode(source, side, spec.white_level)
@@ -59,7 +59,7 @@ def augmented(pixels: np.ndarray, recipe: Recipe, rng: Random, mirror: bool) -> 
             pixels, box, size, rng.choice(augmentation.INTERPOLATIONS)
         )
     elif recipe.crop == "scale":
-        box = augmentation.scale_box(height, width, size, recipe.scale, rng)
+        box = augmentation.scale_box(height, width, size, recipe.scales, rng)
         pixels = augmentation.resized_patch(pixels, box, size)
     elif recipe.crop == "shift":
         pixels = augmentation.shifted(pixels, recipe.shift, rng)

@@ -23,7 +23,7 @@ from keras_convnets.training.network import Network
 from keras_convnets.training.preparation import TrainingData
 from keras_convnets.training.recipe import DEFAULT_RECIPE, Recipe, load_recipe
 from keras_convnets.training.replicas import Replicas, choose_strategy
-from keras_convnets.training.run_folder import REPORT_FILE, RUN_OF_MODEL, RunFolder, require_outside
+from keras_convnets.training.run_folder import REPORT_FILE, RunFolder, require_outside
 from keras_convnets.training.samples import Samples, frozen_features
 
 
@@ -73,9 +73,7 @@ def train(
         raise UserError(
             f"Lost contact with a worker ({type(error).__name__}). Start them all again to resume."
         ) from error
-    model = read_keras_model(folder.path)
-    RUN_OF_MODEL[model] = folder.path.resolve()
-    return model
+    return read_keras_model(folder.path)
 
 
 def network_inputs(
