@@ -1,5 +1,6 @@
 """The entry point: it turns a user's mistake into a short message and an exit status."""
 
+import io
 import os
 import signal
 import sys
@@ -11,6 +12,8 @@ from keras_convnets_cli.startup import library
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name may not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(
             arguments, result_action="return_value", print_error=False, exit_on_error=False

@@ -26,6 +26,7 @@ def test_a_file_saved_on_windows(tmp_path):
     [
         (b"epoch = 3", "Did you mean 'epochs'"),
         (b"epochs = 0", "epochs = 0"),
+        (b"", "no keys"),
         (b"learning_rate = 0,01", "line 1"),
         (b"learning_rate = nan", "finite"),
         (b"model = 'vgg61'", "Unknown model"),

@@ -1,6 +1,6 @@
 """The demo: the whole job, on a sample of Fashion-MNIST that ships with the package."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
 
@@ -69,7 +69,7 @@ def run_demo(folder: Path) -> Demo:
         Image.fromarray(pixels[index]).save(
             images / f"{index}-{labels[index].replace(' ', '-')}.png"
         )
-    evaluation = evaluate(folder, (pixels, labels))
+    evaluation = replace(evaluate(folder, (pixels, labels)), data="Fashion-MNIST test images")
     evaluation.save(folder / REPORT_FILE)
     return Demo(
         folder, images, folder / REPORT_FILE, exported, predict(exported.path, images), evaluation

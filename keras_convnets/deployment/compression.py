@@ -11,19 +11,19 @@ from keras_convnets.inference.predictors import batch_size, gives_logits, softma
 from keras_convnets.inference.rewrites import apply_with, copy_layer, rewrite
 from keras_convnets.layers import KernelInitializer, Tensor
 
+_TINY = 1e-12
 _LAYERS = ("fc1", "fc2")
 # As shares of a layer's width. Above a half, the two factors of fc2 outweigh the original.
 _RANK_SHARES = (1 / 32, 1 / 16, 3 / 32, 1 / 8, 5 / 32, 3 / 16, 1 / 4, 3 / 8)
 
 
 def expected_loss(original: np.ndarray, changed: np.ndarray) -> float:
-    """The points of top-1 accuracy lost, taking the original's probabilities as the truth.
+    """The points of top-1 lost, at one for each 0.01 nats of KL divergence, as on VGG16.
 
-    This needs no labels. A few images decide it, so two standard errors are added.
+    It needs no labels. Counting changed answers on a hundred images varies tenfold by sample.
     """
-    chosen = np.take_along_axis(original, changed.argmax(1)[:, None], 1)[:, 0]
-    losses = 100 * (original.max(1) - chosen)
-    return float(losses.mean() + 2 * losses.std() / np.sqrt(len(losses)))
+    ratios = np.maximum(original, _TINY) / np.maximum(changed, _TINY)
+    return float(100 * np.sum(original * np.log(ratios), axis=1).mean())
 
 
 def _directions(kernel: tf.Tensor) -> tf.Tensor:
@@ -76,6 +76,6 @@ def compress(model: keras.Model, images: np.ndarray, budget: float) -> tuple[ker
         if loss <= budget:
             return _factorised(model, directions, means, rank), rank
     raise UserError(
-        f"Even at rank {rank}, compression could cost {loss:.2f} points of top-1, over the "
+        f"Even at rank {rank}, compression would cost about {loss:.2f} points of top-1, over the "
         f"budget of {budget:g}. Raise the budget, or export without compressing."
     )

@@ -149,7 +149,8 @@ def load_recipe(
     known = built_in_recipes()
     values: dict[str, Any] = {"base": str(recipe)}
     if recipe not in known and Path(recipe).is_file():
-        values = read_toml(Path(recipe))
+        if not (values := read_toml(Path(recipe))):
+            raise UserError(f"The recipe file {recipe} sets no keys.")
     elif Path(recipe).suffix:
         raise UserError(f"The recipe file {recipe} does not exist.")
     # A file that states its version was written whole, and must not change with the built-in ones.
