@@ -30,7 +30,7 @@ from keras_convnets.inference.protocols import Protocol
 from keras_convnets.inference.rewrites import for_inference, in_float32, to_fully_convolutional
 from keras_convnets.layers import require_tensorflow
 
-DEFAULT_BUDGET = 1.5
+DEFAULT_BUDGET = 1.25
 DEFAULT_FLOOR = 0.9
 
 _FLOAT16_TOLERANCE = 0.03
