@@ -35,10 +35,13 @@ def _directions(kernel: tf.Tensor) -> tf.Tensor:
 def _factorised(
     model: keras.Model, directions: dict[str, tf.Tensor], means: dict[str, np.ndarray], rank: int
 ) -> keras.Model:
+    # The strongest directions would otherwise take all of int8's range between the two factors.
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(rank, rank)))[0]
+
     def rule(layer: keras.Layer, x: Tensor) -> Tensor:
         if layer.name not in directions:
             return copy_layer(layer, x)
-        basis, kernel = directions[layer.name][:, :rank], layer.kernel.value
+        basis, kernel = directions[layer.name][:, :rank] @ rotation, layer.kernel.value
         narrow = keras.layers.Dense(
             rank, kernel_initializer=KernelInitializer(), name=f"{layer.name}_low_rank"
         )

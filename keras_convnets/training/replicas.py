@@ -94,8 +94,8 @@ class Replicas:
             )
         self.strategy = strategy
         self.count: int = strategy.num_replicas_in_sync
-        self.local_ids: list[int] = []
-        self._distribute(lambda replica: self.local_ids.append(replica) or 0)  # type: ignore[func-returns-value]
+        own = strategy.experimental_local_results(self._distribute(lambda replica: replica))
+        self.local_ids = [int(replica) for replica in own]
         self.is_chief = 0 in self.local_ids
         self.has_remote = len(self.local_ids) < self.count
 
