@@ -53,6 +53,13 @@ class DataSet:
     def title(self) -> str:
         return self.location or "the given data"
 
+    def split_title(self, split: str) -> str:
+        return f"the {split} split of {self.title}"
+
+    @property
+    def held_out_title(self) -> str:
+        return f"the held-out part of {self.title}"
+
     @property
     def validation_split(self) -> str | None:
         return next((split for split in (VALIDATION, TEST) if split in self.splits), None)

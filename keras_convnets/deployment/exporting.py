@@ -107,7 +107,7 @@ def export_models(
     kind, lossy = format_for(path), quantize == "int8" or budget is not None
     _check_request(kind, path, len(models), protocol, quantize, budget is not None)
     spec = image_spec(models[0])
-    protocol.scales_for(spec)
+    protocol.scales_for(spec)  # refuses impossible scales before the slow part
     manifest = Manifest(spec, classes_of(models[0]), protocol, quantize or "float32", len(models))
     if calibration is not None:
         sample = real_sample(calibration, spec)

@@ -35,7 +35,7 @@ class _Selection(NamedTuple):
 def _select(dataset: DataSet, split: str | None, members: Sequence[Predictor]) -> _Selection:
     if name := SPLIT_NAMES.get(split, split) if split else dataset.validation_split:
         require_choice("split", name, dataset.splits)
-        return _Selection(dataset.splits[name], f"the {name} split of {dataset.title}")
+        return _Selection(dataset.splits[name], dataset.split_title(name))
     examples = dataset.splits[TRAIN]
     plans = [member.spec.holdout for member in members if member.spec.holdout]
     images, unusable = survey(examples if plans else [])
@@ -52,7 +52,7 @@ def _select(dataset: DataSet, split: str | None, members: Sequence[Predictor]) -
         )
     note(f"This is the training data: scoring only the {len(held)} images that were held out.")
     chosen = [examples[position] for position in sorted(held)]
-    return _Selection(chosen, f"the held-out part of {dataset.title}", unusable)
+    return _Selection(chosen, dataset.held_out_title, unusable)
 
 
 def _run(ensemble: Ensemble, examples: Sequence[Example]) -> tuple[list[Score], dict[int, Problem]]:

@@ -57,7 +57,7 @@ def epoch_batches(
 ) -> Iterator[list[list[Part]]]:
     """For each step, for each accumulation step, this process's replicas' parts."""
     order = epoch_order(samples.labels, recipe, epoch)
-    size = recipe.batch_size // recipe.accumulate
+    size = recipe.pass_size
 
     def part(positions: Sequence[int]) -> Part:
         rngs = [sample_rng(recipe.seed, epoch, position) for position in positions]

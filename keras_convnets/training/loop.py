@@ -189,7 +189,7 @@ class Loop:
 
     def _validate(self, samples: Samples) -> tuple[Answers, float]:
         labels, unused, loss = samples.labels, Random(0), 0.0
-        size = self._recipe.batch_size // self._recipe.accumulate
+        size = self._recipe.pass_size
         batches = outputs_in_order(
             self._forward,
             lambda i: samples.get(i, unused),

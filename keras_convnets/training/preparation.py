@@ -41,7 +41,7 @@ class _Split:
 
 
 class TrainingData:
-    """Reads each file once, before the first step, and keeps the pixels that training needs."""
+    """Decodes each file once, before the first step, and keeps the pixels that training needs."""
 
     def __init__(self, dataset: DataSet, recipe: Recipe) -> None:
         if TRAIN not in dataset.splits:
@@ -57,18 +57,18 @@ class TrainingData:
             class_names_in(examples)  # an ambiguous name should not wait for the slow part
 
         announce(dataset.strays)
-        train = self._survey(listed, 0, recipe, f"the training split of {dataset.title}")
+        train = self._survey(listed, 0, recipe, dataset.split_title("training"))
         self.classes = _classes(dataset, train)
-        if given:
+        if validation_name:
             held = self._survey(given, len(listed), None, f"the {validation_name} split")
             if leaks := len({i.digest for i in train} & {i.digest for i in held}):
                 note(f"{leaks} validation images are also in training. See `keras-convnets check`.")
-            self.validation_title = f"the {validation_name} split of {dataset.title}"
+            self.validation_title = dataset.split_title(validation_name)
         else:
             plan = holdout.plan_holdout(train, recipe.validation_fraction, recipe.seed)
             train, held = holdout.divide(train, plan)
             self.spec = replace(self.spec, holdout=plan)
-            self.validation_title = f"the held-out part of {dataset.title}"
+            self.validation_title = dataset.held_out_title
             if not held:
                 raise UserError(f"{dataset.title} has too few different images to hold some out.")
         self.spec = replace(self.spec, white_level=white_level(train + held))

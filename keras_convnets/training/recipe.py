@@ -100,6 +100,11 @@ class Recipe(BaseModel):
         return self
 
     @property
+    def pass_size(self) -> int:
+        """The images that go through the network at once, over all replicas."""
+        return self.batch_size // self.accumulate
+
+    @property
     def scales(self) -> tuple[int, int]:
         """VGG's S as a range: `scale`, or else the paper's first stage at this `image_size`."""
         side = round(self.image_size * PAPER_RESIZE / PAPER_CROP)

@@ -130,7 +130,7 @@ def frozen_features(
     trunk: keras.Model, splits: Sequence[ImageSamples], recipe: Recipe, replicas: Replicas
 ) -> list[FeatureSamples]:
     store, forward = ArrayStore(recipe.feature_memory_gb, math.inf), replicas.gathering(trunk)
-    batch_size = min(recipe.batch_size // recipe.accumulate, _TRUNK_BATCH * replicas.count)
+    batch_size = min(recipe.pass_size, _TRUNK_BATCH * replicas.count)
     results, key = [], 0
     for images in splits:
         views = recipe.views if images.recipe else 1
