@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -80,6 +81,48 @@ def test_an_interrupted_search_ends_as_it_would_have(released):
     settings = {key: INTERRUPTED[key] for key in ("width", "epochs", "batch_size", "precision")}
     search = kc.tune(DATA, "search", recipe="small-images", model="vgg11", **settings)
     for trial, expected in zip(search.trials, LATER["trials"], strict=True):
+        assert (trial.settings, trial.epochs) == (expected["settings"], expected["epochs"])
+        assert trial.val_loss == pytest.approx(expected["val_loss"], abs=1e-3)
+
+
+FORMAT_2 = ROOT / "tests/released/2"
+GAVE = json.loads((FORMAT_2 / "answers.json").read_text())
+SOURCE = {"weights": "source.keras", "image_size": 32, "precision": "float32"}
+
+
+@pytest.fixture
+def format_2(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_2, tmp_path / "released"))
+
+
+@pytest.mark.parametrize("name", ["run", "served", "model.tflite", "model.onnx"])
+def test_format_2_gives_the_probabilities_it_gave(name):
+    found = probabilities(kc.predict(FORMAT_2 / name, DATA[0][0]))
+    np.testing.assert_allclose(found, GAVE["probabilities"][name], atol=1e-4)
+    assert kc.open_predictor(FORMAT_2 / name).summary()["thresholds"].keys() == {"bag"}
+
+
+def test_a_finished_run_of_format_2_keeps_its_scores_and_takes_another_recall(format_2):
+    assert kc.evaluate("run", DATA).to_dict().items() >= GAVE["estimate"].items()
+    model = kc.train(DATA, "run", recipe="linear-probe", recall="coat:0.8", **SOURCE)
+    assert kc.open_predictor(model).summary()["thresholds"].keys() == {"coat"}
+    found = probabilities(kc.predict(model, DATA[0][0]))
+    np.testing.assert_allclose(found, GAVE["probabilities"]["run"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"), [("interrupted", "finetune"), ("interrupted-transfer", None)]
+)
+def test_an_interrupted_run_of_format_2_ends_as_it_would_have(name, recipe, format_2):
+    kc.train(DATA, name, recipe=recipe, epochs=3, batch_size=10, **SOURCE)
+    for row, expected in zip(history_of(Path(name)), GAVE["histories"][name], strict=True):
+        assert row == pytest.approx(expected, abs=1e-3)
+
+
+def test_an_interrupted_search_of_format_2_ends_as_it_would_have(format_2):
+    settings = {key: INTERRUPTED[key] for key in ("width", "epochs", "batch_size", "precision")}
+    search = kc.tune(DATA, "search", recipe="small-images", model="vgg11", **settings)
+    for trial, expected in zip(search.trials, GAVE["trials"], strict=True):
         assert (trial.settings, trial.epochs) == (expected["settings"], expected["epochs"])
         assert trial.val_loss == pytest.approx(expected["val_loss"], abs=1e-3)
 
