@@ -12,8 +12,8 @@ from pathlib import Path
 
 import keras_convnets as kc
 from benchmarks.harness import command, time_once, worker
-from keras_convnets.hardware import fastest_precision
-from keras_convnets.training.run_folder import read_record
+from keras_convnets.runs.folder import read_record
+from keras_convnets.runtime.hardware import fastest_precision
 
 
 def ours(data: Path, run: Path, options: list[str], unfamiliar: Path | None) -> tuple[float, str]:

@@ -24,7 +24,7 @@ def traced_call(network: str, times: int) -> Work:
 
 def stock_int8(network: str, path: str) -> None:
     """The converter's own full-integer recipe, with TensorFlow's LRN where the network has one."""
-    from keras_convnets.layers.normalization import LocalResponseNorm
+    from keras_convnets.models.layers.normalization import LocalResponseNorm
     from keras_convnets.models.registry import BUILDERS
 
     LocalResponseNorm.call = lambda self, x: tf.nn.lrn(x, 2, self.k, self.alpha, 0.75)  # type: ignore[method-assign]

@@ -8,21 +8,21 @@ import numpy as np
 
 import keras_convnets as kc
 from benchmarks.work import Work, repeated
-from keras_convnets.data.sources import open_data
+from keras_convnets.core.outputs import OutputSpec
+from keras_convnets.core.specs import ImageSpec
+from keras_convnets.data.sources.opening import open_data
 from keras_convnets.deployment.calibration import synthetic_images
+from keras_convnets.models.pretrained.catalog import imagenet_classes
 from keras_convnets.models.registry import BUILDERS
-from keras_convnets.outputs import OutputSpec
-from keras_convnets.pretrained.catalog import imagenet_classes
-from keras_convnets.specs import ImageSpec
-from keras_convnets.training.batches import epoch_batches
+from keras_convnets.recipes.loading import load_recipe
+from keras_convnets.runtime.replicas import Replicas, choose_strategy
 from keras_convnets.training.job import prepare
 from keras_convnets.training.network import Network
-from keras_convnets.training.objective import Batch, Objective
-from keras_convnets.training.recipe_files import load_recipe
-from keras_convnets.training.replicas import Replicas, choose_strategy
-from keras_convnets.training.samples import ImageSamples
+from keras_convnets.training.sgd.batches import epoch_batches
+from keras_convnets.training.sgd.objective import Batch, Objective
+from keras_convnets.training.sgd.samples import ImageSamples
+from keras_convnets.training.sgd.step import Stepper
 from keras_convnets.training.splits import held_out_split
-from keras_convnets.training.stepping import Stepper
 
 
 def training_step(network: str, batch: int, precision: str) -> Work:

@@ -3,37 +3,44 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from keras_convnets.console import set_quiet
-from keras_convnets.description import class_names, with_classes
-from keras_convnets.errors import ImageError, UserError
-from keras_convnets.inference.rewrites import strip_aux_heads, to_fully_convolutional
+from keras_convnets.core.console import set_quiet
+from keras_convnets.core.errors import ImageError, UserError
+from keras_convnets.models.description import class_names, with_classes
 from keras_convnets.models.googlenet import GoogLeNet, inception_block
+from keras_convnets.models.rewrites import strip_aux_heads, to_fully_convolutional
 from keras_convnets.models.vgg import VGG, VGG11, VGG13, VGG16, VGG19, preinitialize
 
 if TYPE_CHECKING:
-    from keras_convnets.api import compare, evaluate, explain, export, extract_features, predict
-    from keras_convnets.checking import check
-    from keras_convnets.data.decoding import read_image
-    from keras_convnets.opening import load_model, open_predictor
-    from keras_convnets.training.trainer import train
-    from keras_convnets.training.tuning import tune
+    from keras_convnets.api.check import check
+    from keras_convnets.api.functions import (
+        compare,
+        evaluate,
+        explain,
+        export,
+        extract_features,
+        predict,
+    )
+    from keras_convnets.api.opening import load_model, open_predictor
+    from keras_convnets.data.images.decoding import read_image
+    from keras_convnets.training.train import train
+    from keras_convnets.training.tuning.search import tune
 
 __version__ = "0.2.0"
 
 # Imported on first use, so that the builders need neither TensorFlow nor the image libraries.
 _LAZY = {
-    "check": "checking",
-    "compare": "api",
-    "evaluate": "api",
-    "explain": "api",
-    "export": "api",
-    "extract_features": "api",
-    "load_model": "opening",
-    "open_predictor": "opening",
-    "predict": "api",
-    "read_image": "data.decoding",
-    "train": "training.trainer",
-    "tune": "training.tuning",
+    "check": "api.check",
+    "compare": "api.functions",
+    "evaluate": "api.functions",
+    "explain": "api.functions",
+    "export": "api.functions",
+    "extract_features": "api.functions",
+    "load_model": "api.opening",
+    "open_predictor": "api.opening",
+    "predict": "api.functions",
+    "read_image": "data.images.decoding",
+    "train": "training.train",
+    "tune": "training.tuning.search",
 }
 
 __all__ = [

@@ -64,7 +64,7 @@ class RecipeOptions:
     devices: int | None = None
 
     def arguments(self) -> dict[str, Any]:
-        from keras_convnets.training.recipe_files import parse_settings
+        from keras_convnets.recipes.loading import parse_settings
 
         named = {"model": self.model, "weights": self.weights}
         settings = parse_settings(self.set) | {key: value for key, value in named.items() if value}
@@ -166,7 +166,7 @@ def predict(
         sort_into: A folder in which to copy each file into the folder of its answer.
     """
     _, show = _start()
-    from keras_convnets.api import stream_predictions
+    from keras_convnets.api.functions import stream_predictions
 
     results = stream_predictions(
         model, images, protocol, _scales(scales), top, precision, csv, sort_into

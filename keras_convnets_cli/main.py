@@ -30,7 +30,7 @@ def main(arguments: list[str] | None = None) -> None:
     except Exception as error:
         if not isinstance(error, library().UserError | OSError):
             raise
-        from keras_convnets.console import printable
+        from keras_convnets.core.console import printable
 
         print("Error:", "\n".join(map(printable, str(error).split("\n", 1))), file=sys.stderr)
         status = 1

@@ -11,7 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from keras_convnets.console import note, printable
+from keras_convnets.core.console import note, printable
 
 if TYPE_CHECKING:
     from keras_convnets.data.checking import DataCheck
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from keras_convnets.evaluation.report import Evaluation
     from keras_convnets.inference.grad_cam import Explanation
     from keras_convnets.inference.prediction import Prediction
-    from keras_convnets.training.trials import Search
+    from keras_convnets.training.tuning.trials import Search
 
 _UNWRAPPED_WIDTH = 400
 _SHOWN_TRIALS = 10
@@ -59,7 +59,7 @@ def _range(interval: Sequence[float]) -> str:
 
 
 def run(folder: Path) -> None:
-    from keras_convnets.training.run_folder import REPORT_FILE, read_record
+    from keras_convnets.runs.folder import REPORT_FILE, read_record
 
     result = read_record(folder).get("result")
     if result is None:  # this worker is not the one that writes
@@ -258,9 +258,9 @@ def data_check(result: "DataCheck", as_json: bool) -> int:
 
 def catalogue() -> None:
     from keras_convnets.inference.protocols import PROTOCOLS
+    from keras_convnets.models.pretrained.catalog import WEIGHT_SETS
     from keras_convnets.models.registry import BUILDERS
-    from keras_convnets.pretrained.catalog import WEIGHT_SETS
-    from keras_convnets.training.recipe_files import built_in_recipes
+    from keras_convnets.recipes.loading import built_in_recipes
 
     _line(f"Networks: {', '.join(BUILDERS)}")
     weights = [(r.name, f"{r.top1:.2f}", r.licence, r.url) for r in WEIGHT_SETS]

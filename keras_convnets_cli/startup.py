@@ -47,7 +47,7 @@ def library() -> ModuleType:
     try:
         with warnings.catch_warnings(action="ignore" if quiet else None):
             import keras_convnets
-            from keras_convnets.hardware import take_gpu_memory_as_needed
+            from keras_convnets.runtime.hardware import take_gpu_memory_as_needed
     finally:
         gc.freeze()
         gc.enable()

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from keras_convnets.data.sources import open_data
+from keras_convnets.data.sources.opening import open_data
+from keras_convnets.recipes.loading import load_recipe
 from keras_convnets.training.job import prepare
-from keras_convnets.training.recipe_files import load_recipe
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageEnhance
 
-from keras_convnets.data import augmentation
-from keras_convnets.training.batches import epoch_order
-from keras_convnets.training.recipe_files import load_recipe
+from keras_convnets.data.images import augmentation
+from keras_convnets.recipes.loading import load_recipe
+from keras_convnets.training.sgd.batches import epoch_order
 from keras_convnets.training.views import random_view
 from tests.support import pattern
 

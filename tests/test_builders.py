@@ -10,13 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_convnets as kc
-from keras_convnets.architectures import ARCHITECTURES
+from keras_convnets.core.architectures import ARCHITECTURES
 from keras_convnets.demo import fashion_sample
-from keras_convnets.inference.rewrites import for_inference
-from keras_convnets.layers.initializers import blank_kernels
-from keras_convnets.layers.normalization import BatchNorm, LocalResponseNorm
-from keras_convnets.layers.pooling import CeilMaxPool, CovariancePool, GridAveragePool, MeanMaxPool
+from keras_convnets.models.layers.initializers import blank_kernels
+from keras_convnets.models.layers.normalization import BatchNorm, LocalResponseNorm
+from keras_convnets.models.layers.pooling import (
+    CeilMaxPool,
+    CovariancePool,
+    GridAveragePool,
+    MeanMaxPool,
+)
 from keras_convnets.models.registry import BUILDERS
+from keras_convnets.models.rewrites import for_inference
 from tests.support import CLASSES, patterns, run_python, small
 
 WHOLE_NETWORKS = [name for name, record in ARCHITECTURES.items() if not record.cut_from]
@@ -164,7 +169,7 @@ def test_errors_say_what_would_work(build, advice):
 RELOAD = """
 import sys, numpy as np, keras, keras_convnets as kc
 assert keras.backend.backend() == sys.argv[2]
-assert sys.argv[2] == "tensorflow" or "keras_convnets.hardware" not in sys.modules
+assert sys.argv[2] == "tensorflow" or "keras_convnets.runtime.hardware" not in sys.modules
 folder = sys.argv[1]
 for name, build in (("g", kc.GoogLeNet), ("b", lambda **k: kc.GoogLeNet(variant="bn", **k)),
                     ("v", lambda **k: kc.VGG("A-LRN", batch_norm=True, **k)), ("s", kc.GoogLeNet)):

@@ -8,11 +8,11 @@ import tensorflow as tf
 from PIL import Image
 
 import keras_convnets as kc
+from keras_convnets.core.array_store import ArrayStore
 from keras_convnets.data.classes import match_classes
-from keras_convnets.data.sources import open_data
-from keras_convnets.data.store import ArrayStore
-from keras_convnets.description import image_spec
-from keras_convnets.pretrained.catalog import imagenet_classes
+from keras_convnets.data.sources.opening import open_data
+from keras_convnets.models.description import image_spec
+from keras_convnets.models.pretrained.catalog import imagenet_classes
 from tests.support import CLASSES, TINY, history_of, pattern, prepared, write_shapes
 
 

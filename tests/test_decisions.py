@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 import keras_convnets as kc
+from keras_convnets.core.outputs import Kind, OutputSpec
+from keras_convnets.core.specs import Classes
 from keras_convnets.deployment.saved_model import encoded
-from keras_convnets.description import output_spec
-from keras_convnets.outputs import Kind, OutputSpec
-from keras_convnets.specs import Classes
-from keras_convnets.training.calibration import fit_temperature
+from keras_convnets.heads.calibration import fit_temperature
+from keras_convnets.heads.thresholds import with_thresholds
+from keras_convnets.models.description import output_spec
 from keras_convnets.training.fitting import Fitting
-from keras_convnets.training.thresholds import with_thresholds
 from tests.support import (
     CLASSES,
     answers,

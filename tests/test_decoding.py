@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import keras_convnets as kc
-from keras_convnets.data.decoding import decode
-from keras_convnets.deployment.graph_decoding import decode_in_graph
+from keras_convnets.data.images.decoding import decode
+from keras_convnets.deployment.serving_graph.decoding import decode_in_graph
 from tests.support import load_script, pattern, run_python
 
 PIXELS = pattern(30, 44)
@@ -224,6 +224,6 @@ def test_heic_is_read_with_its_extra_and_without_it_names_the_extra(monkeypatch)
     pytest.importorskip("pillow_heif")
     content = saved(Image.fromarray(PIXELS), "HEIF")
     assert abs(kc.read_image(content).astype(int) - PIXELS).mean() < 8
-    monkeypatch.setattr("keras_convnets.data.decoding._READS_HEIF", False)
+    monkeypatch.setattr("keras_convnets.data.images.decoding._READS_HEIF", False)
     with pytest.raises(kc.ImageError, match=r"HEIC needs .*\[heic\]"):
         kc.read_image(content)

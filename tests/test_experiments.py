@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from keras_convnets.demo import CLASSES, fashion_sample
-from keras_convnets.training.recipe_files import load_recipe
+from keras_convnets.recipes.loading import load_recipe
 from tests.support import ROOT, load_script
 
 FOLDER = ROOT / "training"

@@ -8,17 +8,17 @@ import onnx
 import pytest
 
 import keras_convnets as kc
-from keras_convnets.data.sources import open_data
-from keras_convnets.data.survey import content_digest
+from keras_convnets.core.files import replacing
+from keras_convnets.core.specs import ImageSpec
+from keras_convnets.data.images.survey import content_digest
+from keras_convnets.data.sources.opening import open_data
 from keras_convnets.deployment import exporting, tflite_format
 from keras_convnets.deployment.calibration import real_sample
 from keras_convnets.deployment.rounding import round_kernels
 from keras_convnets.deployment.verification import Comparison
-from keras_convnets.description import image_spec, output_spec
-from keras_convnets.files import replacing
-from keras_convnets.layers.inputs import Preprocessing
+from keras_convnets.models.description import image_spec, output_spec
+from keras_convnets.models.layers.inputs import Preprocessing
 from keras_convnets.models.registry import BUILDERS
-from keras_convnets.specs import ImageSpec
 from tests.support import (
     CLASSES,
     TINY,
@@ -278,7 +278,7 @@ def test_a_folder_of_years_is_not_taken_for_a_folder_of_versions(trained, tmp_pa
 
 KILLED_WHILE_WRITING = """
 import os, sys
-from keras_convnets.files import replacing
+from keras_convnets.core.files import replacing
 with replacing(sys.argv[1]) as draft:
     draft.write_text("half")
     os._exit(0)

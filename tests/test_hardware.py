@@ -4,9 +4,9 @@ import pytest
 import tensorflow as tf
 
 import keras_convnets as kc
-from keras_convnets import hardware
-from keras_convnets.data import parallel
+from keras_convnets.core import parallel
 from keras_convnets.deployment import verification
+from keras_convnets.runtime import hardware
 from tests.support import TINY
 
 

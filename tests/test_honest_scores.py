@@ -11,9 +11,9 @@ from PIL import Image
 
 import keras_convnets as kc
 from keras_convnets.data import near_duplicates
+from keras_convnets.data.images.survey import as_numbers, content_digest
 from keras_convnets.data.split import Role, Split
 from keras_convnets.data.splitting import Deck
-from keras_convnets.data.survey import as_numbers, content_digest
 from tests.support import CLASSES, TINY, history_of, shape_image, write_csv, write_shapes
 
 

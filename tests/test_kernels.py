@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import keras_convnets as kc
-from keras_convnets.graph import Call
-from keras_convnets.inference import kernels, winograd
-from keras_convnets.inference.rewrites import for_inference
-from keras_convnets.layers.normalization import LocalResponseNorm
+from keras_convnets.models.graph import Call
+from keras_convnets.models.layers.normalization import LocalResponseNorm
+from keras_convnets.models.rewrites import for_inference
+from keras_convnets.runtime import kernels, winograd
 from tests.support import TINY, patterns, probabilities, small
 
 

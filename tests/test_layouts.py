@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 import keras_convnets as kc
-from keras_convnets.data.sources import open_data
+from keras_convnets.data.sources.opening import open_data
 from tests.support import CLASSES, prepared, write_shapes
 
 

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 import keras_convnets as kc
-from keras_convnets.training import recipe, recipe_files
-from keras_convnets.training.search_space import read_space
+from keras_convnets.recipes import loading, schema
+from keras_convnets.training.tuning.space import read_space
 from tests.support import ROOT, run_python, shape_image, write_shapes
 
 README = (ROOT / "README.md").read_text()
@@ -40,9 +40,9 @@ def test_toml_examples_are_valid():
     assert examples
     for example in examples:
         if "base" in example:
-            recipe_files.load_recipe(example.pop("base"), example)
+            loading.load_recipe(example.pop("base"), example)
         else:
-            read_space(example, recipe_files.load_recipe(), ())
+            read_space(example, loading.load_recipe(), ())
 
 
 @pytest.mark.slow
@@ -51,9 +51,9 @@ def test_every_example_runs(tmp_path, monkeypatch, cli):
     for seed, split in enumerate(("train", "val")):
         write_shapes(tmp_path / "flowers" / split, 4 - 2 * seed, seed, ["roses", "tulips"])
     Image.fromarray(shape_image(0, np.random.default_rng(9), (240, 260))).save("rose.jpg")
-    validate = recipe.validate
+    validate = schema.validate
     short = {"epochs": 1, "batch_size": 2, "views": 1, "tuning_fraction": 0.2, "image_size": 64}
-    for module in (recipe, recipe_files):
+    for module in (schema, loading):
         monkeypatch.setattr(module, "validate", lambda values: validate({**values, **short}))
     for page in PAGES:
         names = {}

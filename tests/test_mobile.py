@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import keras_convnets as kc
-from keras_convnets.training import shrinking
-from keras_convnets.training.run_folder import read_record
+from keras_convnets.runs.folder import read_record
+from keras_convnets.training import mobile
 from tests.support import patterns, probabilities, small
 
 
@@ -30,7 +30,7 @@ def test_a_cut_network_takes_the_whole_ones_weights_as_far_as_it_reaches(whole):
 def test_mobile_shows_its_choices_keeps_its_limit_and_resumes(
     whole, shapes, tmp_path, cli, monkeypatch
 ):
-    monkeypatch.setattr(shrinking, "_SCALES", (1, 0.5))
+    monkeypatch.setattr(mobile, "_SCALES", (1, 0.5))
     run, data = tmp_path / "run", shapes / "train"
     command = ["train", data, "-o", run, "--recipe", "mobile", "--weights", whole]
     command += ["--set=image_size=48", "--set=max_mb=0.3", "--set=precision=float32"]

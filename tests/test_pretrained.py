@@ -14,10 +14,10 @@ import pytest
 import tensorflow as tf
 
 import keras_convnets as kc
-from keras_convnets.data.geometry import decode_for, own_view
+from keras_convnets.core.specs import ImageSpec
+from keras_convnets.data.images.geometry import decode_for, own_view
+from keras_convnets.models.pretrained import catalog, download, loading
 from keras_convnets.models.registry import BUILDERS
-from keras_convnets.pretrained import catalog, download, loading
-from keras_convnets.specs import ImageSpec
 from tests.support import CLASSES, QuietHandler, onnx_session, patterns, randomise, serving, small
 
 slow = pytest.mark.slow

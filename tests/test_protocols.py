@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import keras_convnets as kc
-from keras_convnets.data import geometry
+from keras_convnets.core.specs import ImageSpec
+from keras_convnets.data.images import geometry
 from keras_convnets.inference import ensemble, keras_predictor, views
 from keras_convnets.inference.protocols import Protocol
-from keras_convnets.specs import ImageSpec
 from tests.support import CLASSES, pattern, probabilities, small
 
 SHAPES = {"portrait": (401, 300), "landscape": (300, 457), "square": (333, 333)}

@@ -8,13 +8,13 @@ import pytest
 from PIL import Image
 
 import keras_convnets as kc
-from keras_convnets.data.sources import open_data
+from keras_convnets.data.sources.opening import open_data
 from keras_convnets.data.split import Split
-from keras_convnets.training import shrinking
+from keras_convnets.recipes.loading import load_recipe
+from keras_convnets.runs.folder import read_record
+from keras_convnets.runtime.replicas import Replicas, choose_strategy
+from keras_convnets.training import mobile
 from keras_convnets.training.job import Job, prepare
-from keras_convnets.training.recipe_files import load_recipe
-from keras_convnets.training.replicas import Replicas, choose_strategy
-from keras_convnets.training.run_folder import read_record
 from tests.support import answers, onnx_session, probabilities
 
 pytestmark = pytest.mark.slow
@@ -137,4 +137,4 @@ def test_the_mobile_model_is_as_small_as_it_says(shared, googlenet_weights, tmp_
     recipe = load_recipe("linear-probe", settings).for_this_machine()
     job = Job.start(recipe, prepare(open_data(data), recipe), Replicas(choose_strategy()))
     size = kc.export(tmp_path, tmp_path / "m.tflite", quantize="int8").bytes / 1e6
-    assert size < shrinking.int8_megabytes(job.network) < min(3, size + 0.15)
+    assert size < mobile.int8_megabytes(job.network) < min(3, size + 0.15)

@@ -1,9 +1,9 @@
 import pytest
 
 import keras_convnets as kc
-from keras_convnets.training import schedule
-from keras_convnets.training.recipe import Affects, Recipe
-from keras_convnets.training.recipe_files import built_in_recipes, load_recipe, parse_settings
+from keras_convnets.recipes.loading import built_in_recipes, load_recipe, parse_settings
+from keras_convnets.recipes.schema import Affects, Recipe
+from keras_convnets.training.sgd import schedule
 from tests.support import ROOT, small
 
 

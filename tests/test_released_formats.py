@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import keras_convnets as kc
+from keras_convnets.core.specs import ImageSpec
 from keras_convnets.demo import fashion_sample
-from keras_convnets.specs import ImageSpec
 from tests.support import ROOT, history_of, probabilities, small
 
 RELEASED = ROOT / "tests/released/1"

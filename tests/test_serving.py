@@ -27,7 +27,7 @@ from tensorflow_serving.apis import predict_pb2, prediction_log_pb2, prediction_
 from tensorflow_serving.config import model_server_config_pb2
 
 import keras_convnets as kc
-from keras_convnets.deployment.graph_resizing import cut
+from keras_convnets.deployment.serving_graph.resizing import cut
 from tests.support import (
     ROOT,
     QuietHandler,

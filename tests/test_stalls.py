@@ -7,8 +7,7 @@ import pytest
 import tensorflow as tf
 
 import keras_convnets as kc
-from keras_convnets import hardware
-from keras_convnets.inference import stalls
+from keras_convnets.runtime import hardware, stalls
 from tests.support import patterns, probabilities, run_python, small
 
 JOBS = """

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import keras_convnets as kc
-from keras_convnets.data.sources import open_data
+from keras_convnets.data.sources.opening import open_data
 from tests.support import FASHION, TINY, history_of, pattern, serving
 
 tfds = pytest.importorskip("tensorflow_datasets")

@@ -7,19 +7,19 @@ import pytest
 import tensorflow as tf
 
 import keras_convnets as kc
-from keras_convnets.data.sources import open_data
-from keras_convnets.description import image_spec
-from keras_convnets.layers.dropout import ReplicaDropout
-from keras_convnets.outputs import Kind, OutputSpec
-from keras_convnets.specs import Classes, ImageSpec
-from keras_convnets.training.batches import epoch_batches
+from keras_convnets.core.outputs import Kind, OutputSpec
+from keras_convnets.core.specs import Classes, ImageSpec
+from keras_convnets.data.sources.opening import open_data
+from keras_convnets.models.description import image_spec
+from keras_convnets.models.layers.dropout import ReplicaDropout
+from keras_convnets.recipes.loading import load_recipe
+from keras_convnets.runtime.replicas import Replicas, choose_strategy
 from keras_convnets.training.job import Job, prepare
 from keras_convnets.training.network import Network
-from keras_convnets.training.objective import Batch, Objective, class_weights
-from keras_convnets.training.recipe_files import load_recipe
-from keras_convnets.training.replicas import Replicas, choose_strategy
-from keras_convnets.training.samples import FeatureSamples, ImageSamples
-from keras_convnets.training.stepping import Stepper
+from keras_convnets.training.sgd.batches import epoch_batches
+from keras_convnets.training.sgd.objective import Batch, Objective, class_weights
+from keras_convnets.training.sgd.samples import FeatureSamples, ImageSamples
+from keras_convnets.training.sgd.step import Stepper
 from tests.support import (
     CLASSES,
     EXACT,

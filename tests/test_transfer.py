@@ -12,11 +12,13 @@ from PIL import Image
 from sklearn.linear_model import Ridge
 
 import keras_convnets as kc
-from keras_convnets.data.geometry import shape_for
-from keras_convnets.description import image_spec
+from keras_convnets.data.images.geometry import shape_for
+from keras_convnets.features import embedding
+from keras_convnets.features.cache import EmbeddingCache
+from keras_convnets.heads import ridge
 from keras_convnets.inference.protocols import PROTOCOLS
-from keras_convnets.training import embedding, fitting, ridge
-from keras_convnets.training.embedding_cache import EmbeddingCache
+from keras_convnets.models.description import image_spec
+from keras_convnets.training import fitting
 from tests.support import (
     TINY,
     answers,

@@ -7,9 +7,9 @@ import keras
 import pytest
 
 import keras_convnets as kc
-from keras_convnets.training import trials
-from keras_convnets.training.loop import Loop
-from keras_convnets.training.recipe_files import load_recipe
+from keras_convnets.recipes.loading import load_recipe
+from keras_convnets.training.sgd.loop import Loop
+from keras_convnets.training.tuning import trials
 from tests.support import TINY, history_of, run_python, small
 
 pytest.importorskip("keras_tuner")
@@ -132,7 +132,7 @@ def test_a_trial_that_diverges_after_its_first_epoch_cannot_win(shapes, tmp_path
 
 SEARCH = """
 import json, resource, signal, sys, keras_convnets as kc
-from keras_convnets.training import trials
+from keras_convnets.training.tuning import trials
 def note(message):
     if message.startswith("Trial 2:"):
         signal.raise_signal(signal.SIGKILL)

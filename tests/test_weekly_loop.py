@@ -13,7 +13,7 @@ from tests.support import CLASSES, TINY, read_csv, small, write_shapes
 def test_planted_wrong_labels_come_first_and_the_data_is_left_alone(
     copy, transfer, tmp_path, cli, monkeypatch
 ):
-    monkeypatch.setattr("keras_convnets.training.recipe.Recipe.input_size", (32, 32))
+    monkeypatch.setattr("keras_convnets.recipes.schema.Recipe.input_size", (32, 32))
     (copy / "train/top/0.png").rename(copy / "train/bottom/was-top.png")
     (copy / "val/upright/0.png").rename(copy / "val/top/was-upright.png")
     before = sorted(copy.rglob("*"))

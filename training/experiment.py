@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import keras_convnets as kc
-from keras_convnets.training.recipe_files import parse_settings
+from keras_convnets.recipes.loading import parse_settings
 
 
 def parse(description: str | None, arguments: list[str] | None) -> argparse.Namespace:

@@ -10,7 +10,7 @@ from typing import Any
 from experiment import parse, print_errors
 
 import keras_convnets as kc
-from keras_convnets.architectures import VGG_NAMES as NETS
+from keras_convnets.core.architectures import VGG_NAMES as NETS
 
 STAGES = {"256": (256, 256), "384": (384, 384), "jittered": (256, 512)}
 LATER_STAGES_RATE = 1e-3

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from keras_convnets.core.errors import UserError
 from keras_convnets.data.classes import class_key, class_names_in, in_class_order
 from keras_convnets.data.examples import TRAIN, DataSet, Problem
+from keras_convnets.data.images.survey import Checked, as_numbers, survey, white_level
 from keras_convnets.data.near_duplicates import connected, pairs_sharing, similar_thumbnails
-from keras_convnets.data.survey import Checked, as_numbers, survey, white_level
-from keras_convnets.errors import UserError
 
 
 class SplitImage(NamedTuple):

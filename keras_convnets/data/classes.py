@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
+from keras_convnets.core.errors import UserError, some_of, suggest
+from keras_convnets.core.specs import Classes
 from keras_convnets.data.examples import DataSet, Example
-from keras_convnets.errors import UserError, some_of, suggest
-from keras_convnets.specs import Classes
 
 # (images,) class numbers; or with several labels, (images, classes) booleans.
 Targets = np.ndarray

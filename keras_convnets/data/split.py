@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from keras_convnets.files import read_arrays, write_arrays
+from keras_convnets.core.files import read_arrays, write_arrays
 
 
 class Role(IntEnum):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from keras_convnets.core.errors import UserError
 from keras_convnets.data.classes import Targets, class_counts
 from keras_convnets.data.examples import Example
 from keras_convnets.data.near_duplicates import connected, pairs_sharing
-from keras_convnets.errors import UserError
 
 # Images that look alike and make up this much of a class are what the class looks like.
 _WHOLE_CLASS = 0.8

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from keras_convnets.core.errors import UserError, some_of
+from keras_convnets.core.specs import Classes, ImageSpec
 from keras_convnets.data.classes import (
     class_names_in,
     labels_in,
@@ -16,18 +18,16 @@ from keras_convnets.data.classes import (
     unknown_classes,
 )
 from keras_convnets.data.examples import TRAIN, DataSet, Example, Problem
-from keras_convnets.data.image_set import Framing, ImageSet, PixelCache
-from keras_convnets.data.near_duplicates import similar_thumbnails
-from keras_convnets.data.splitting import certain_links, stated_groups
-from keras_convnets.data.survey import (
+from keras_convnets.data.images.image_set import Framing, ImageSet, PixelCache
+from keras_convnets.data.images.survey import (
     Checked,
     announce,
     announce_counts,
     require_mostly_usable,
     survey,
 )
-from keras_convnets.errors import UserError, some_of
-from keras_convnets.specs import Classes, ImageSpec
+from keras_convnets.data.near_duplicates import similar_thumbnails
+from keras_convnets.data.splitting import certain_links, stated_groups
 
 
 class TrainingSet:

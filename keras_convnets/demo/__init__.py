@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from keras_convnets.api import evaluate, export, predict
+from keras_convnets.api.functions import evaluate, export, predict
 from keras_convnets.deployment.exporting import Export
 from keras_convnets.evaluation.report import Evaluation
 from keras_convnets.inference.prediction import Prediction
-from keras_convnets.training.run_folder import REPORT_FILE
-from keras_convnets.training.trainer import train
+from keras_convnets.runs.folder import REPORT_FILE
+from keras_convnets.training.train import train
 
 CLASSES = (
     "t-shirt",

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from keras_convnets.core.errors import ImageError, UserError
+from keras_convnets.core.parallel import parallel_map
+from keras_convnets.core.specs import Classes, ImageSpec
 from keras_convnets.data.classes import labels_in, outputs_for, targets_of
 from keras_convnets.data.examples import TRAIN, DataSet, Example
-from keras_convnets.data.geometry import decode_for, own_view
-from keras_convnets.data.parallel import parallel_map
-from keras_convnets.data.survey import content_digest
-from keras_convnets.errors import ImageError, UserError
-from keras_convnets.specs import Classes, ImageSpec
+from keras_convnets.data.images.geometry import decode_for, own_view
+from keras_convnets.data.images.survey import content_digest
 
 FITTED_IMAGES = 100
 CHECKED_IMAGES = 400

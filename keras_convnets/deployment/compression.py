@@ -6,15 +6,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_convnets.data.parallel import chunks
-from keras_convnets.description import image_spec, output_spec
-from keras_convnets.errors import UserError
-from keras_convnets.graph import Call, layers_before, model_like
+from keras_convnets.core.errors import UserError
+from keras_convnets.core.parallel import chunks
 from keras_convnets.inference.predictors import batch_size
-from keras_convnets.inference.rewrites import apply_with, copy_layer, rewrite
-from keras_convnets.inference.running import Output, Runner
-from keras_convnets.layers.backend import Tensor
-from keras_convnets.layers.initializers import KernelInitializer
+from keras_convnets.models.description import image_spec, output_spec
+from keras_convnets.models.graph import Call, layers_before, model_like
+from keras_convnets.models.layers.backend import Tensor
+from keras_convnets.models.layers.initializers import KernelInitializer
+from keras_convnets.models.rewrites import apply_with, copy_layer, rewrite
+from keras_convnets.runtime.runner import Output, Runner
 
 _TINY = 1e-12
 _LAYERS = ("fc1", "fc2")

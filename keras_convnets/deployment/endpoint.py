@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from keras_convnets.architectures import STAGE_HEAD_PREFIX
-from keras_convnets.description import output_spec
-from keras_convnets.inference.running import MEANING_SCOPE, Output, Runner
+from keras_convnets.core.architectures import STAGE_HEAD_PREFIX
+from keras_convnets.models.description import output_spec
+from keras_convnets.runtime.runner import MEANING_SCOPE, Output, Runner
 
 Node = TypeVar("Node")
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import keras
 
+from keras_convnets.core.errors import UserError, require_choice
+from keras_convnets.core.files import remove_drafts, replacing, require_replaceable, staging_folder
 from keras_convnets.data.examples import DataSet
 from keras_convnets.deployment import verification
 from keras_convnets.deployment.calibration import Sample, real_sample, synthetic_images
@@ -24,15 +26,13 @@ from keras_convnets.deployment.saved_model import (
     write_saved_model,
 )
 from keras_convnets.deployment.tflite_format import write_tflite
-from keras_convnets.description import image_spec, output_spec
-from keras_convnets.errors import UserError, require_choice
-from keras_convnets.files import remove_drafts, replacing, require_replaceable, staging_folder
-from keras_convnets.graph import main_path
-from keras_convnets.hardware import exact_float32
 from keras_convnets.inference.ensemble import class_orders, joint_outputs
 from keras_convnets.inference.protocols import Protocol
-from keras_convnets.inference.rewrites import for_inference, in_float32, to_fully_convolutional
-from keras_convnets.layers.backend import require_tensorflow
+from keras_convnets.models.description import image_spec, output_spec
+from keras_convnets.models.graph import main_path
+from keras_convnets.models.layers.backend import require_tensorflow
+from keras_convnets.models.rewrites import for_inference, in_float32, to_fully_convolutional
+from keras_convnets.runtime.hardware import exact_float32
 
 DEFAULT_BUDGET = 1.25
 DEFAULT_FLOOR = 0.9

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from keras_convnets.core.errors import UserError
 from keras_convnets.deployment import onnx_format, saved_model, tflite_format
 from keras_convnets.deployment.manifest import ExportPredictor
-from keras_convnets.errors import UserError
 
 
 @dataclass(frozen=True)

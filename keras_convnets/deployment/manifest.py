@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
+from keras_convnets.core.outputs import OutputSpec, probabilities
+from keras_convnets.core.specs import FORMAT_VERSION, Classes, ImageSpec, require_known_format
 from keras_convnets.inference.predictors import Predictor, Scores
 from keras_convnets.inference.protocols import Protocol
-from keras_convnets.outputs import OutputSpec, probabilities
-from keras_convnets.specs import FORMAT_VERSION, Classes, ImageSpec, require_known_format
 
 MANIFEST_NAME = "keras_convnets.json"
 

@@ -11,11 +11,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_convnets.data.parallel import WORKERS
+from keras_convnets.core.errors import UserError, import_extra
+from keras_convnets.core.parallel import WORKERS
 from keras_convnets.deployment.endpoint import endpoint, head_nodes, output_names
 from keras_convnets.deployment.manifest import MANIFEST_NAME, ExportPredictor, Manifest
 from keras_convnets.deployment.rounding import round_kernels
-from keras_convnets.errors import UserError, import_extra
 
 _OPSET = 17
 _WEIGHT_LEVELS = 64  # with `reduce_range`

@@ -8,12 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_convnets.data.parallel import chunks
-from keras_convnets.description import image_spec
-from keras_convnets.graph import Call, walk
-from keras_convnets.inference.kernels import run_plainly
+from keras_convnets.core.parallel import chunks
 from keras_convnets.inference.predictors import batch_size
-from keras_convnets.inference.stalls import accompanied
+from keras_convnets.models.description import image_spec
+from keras_convnets.models.graph import Call, walk
+from keras_convnets.runtime.kernels import run_plainly
+from keras_convnets.runtime.stalls import accompanied
 
 _MEASURED_IMAGES = 32
 

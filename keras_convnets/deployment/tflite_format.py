@@ -16,7 +16,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_convnets.data.parallel import WORKERS
+from keras_convnets.core.errors import import_extra
+from keras_convnets.core.parallel import WORKERS
 from keras_convnets.deployment.endpoint import endpoint, head_nodes, output_names
 from keras_convnets.deployment.manifest import MANIFEST_NAME, ExportPredictor, Manifest
 from keras_convnets.deployment.rounding import round_kernels
@@ -25,9 +26,8 @@ from keras_convnets.deployment.tflite_metadata import (
     METADATA_NAME,
     classifier_metadata,
 )
-from keras_convnets.errors import import_extra
-from keras_convnets.graph import all_layers
-from keras_convnets.layers.normalization import LocalResponseNorm
+from keras_convnets.models.graph import all_layers
+from keras_convnets.models.layers.normalization import LocalResponseNorm
 
 _WEIGHT_LEVELS = 127
 _LEAST_HALVED_VALUES = 4096

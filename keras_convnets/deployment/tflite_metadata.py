@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_convnets.errors import import_extra
+from keras_convnets.core.errors import import_extra
 
 METADATA_NAME = "TFLITE_METADATA"
 LABELS_FILE = "labels.txt"

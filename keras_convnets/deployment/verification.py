@@ -9,19 +9,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_convnets.data.geometry import cover_box
-from keras_convnets.data.parallel import chunks
+from keras_convnets.core.errors import ImageError, UserError
+from keras_convnets.core.outputs import Kind
+from keras_convnets.core.parallel import chunks
+from keras_convnets.data.images.geometry import cover_box
 from keras_convnets.deployment.calibration import Sample, synthetic_images
 from keras_convnets.deployment.manifest import ExportPredictor
 from keras_convnets.deployment.saved_model import BakedPredictor, SavedModelPredictor, encoded
-from keras_convnets.description import ending_of, output_spec
-from keras_convnets.errors import ImageError, UserError
 from keras_convnets.inference.ensemble import Ensemble
 from keras_convnets.inference.keras_predictor import KerasPredictor
 from keras_convnets.inference.predictors import Predictor, batch_size, in_batches
 from keras_convnets.inference.protocols import Protocol
-from keras_convnets.inference.stalls import never_alone
-from keras_convnets.outputs import Kind
+from keras_convnets.models.description import ending_of, output_spec
+from keras_convnets.runtime.stalls import never_alone
 
 EXACT_TOLERANCE = 1e-4
 # `predict` resizes a very large image in parts, which rounds a few pixels the other way.

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from keras_convnets.core.errors import UserError
+from keras_convnets.core.files import PathLike
+from keras_convnets.core.outputs import OutputSpec
 from keras_convnets.data.classes import class_names_in, outputs_for
 from keras_convnets.data.examples import DataSet, Example, Problem
-from keras_convnets.errors import UserError
 from keras_convnets.evaluation import pages
 from keras_convnets.evaluation.metrics import Answers, wilson_interval
 from keras_convnets.evaluation.results import count_reasons
@@ -19,9 +21,7 @@ from keras_convnets.evaluation.scoring import (
     run_or_recall,
 )
 from keras_convnets.evaluation.selection import Candidate, select
-from keras_convnets.files import PathLike
 from keras_convnets.inference.ensemble import Ensemble
-from keras_convnets.outputs import OutputSpec
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from keras_convnets.core.outputs import OutputSpec
 from keras_convnets.data.classes import Targets
-from keras_convnets.outputs import OutputSpec
 
 NOT_ANSWERED = -1
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from keras_convnets.data.decoding import decode
+from keras_convnets.core.errors import ImageError
+from keras_convnets.core.files import PathLike, require_replaceable, write_text
 from keras_convnets.data.examples import Example
-from keras_convnets.errors import ImageError
-from keras_convnets.files import PathLike, require_replaceable, write_text
+from keras_convnets.data.images.decoding import decode
 
 # Every page of ours has this line, those of format 1 included.
 _MARKER = b"""content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""

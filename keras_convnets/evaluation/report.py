@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from keras_convnets.core.files import PathLike
 from keras_convnets.data.classes import class_counts
 from keras_convnets.evaluation import pages
 from keras_convnets.evaluation.metrics import Calibration, precision_recall_curve
 from keras_convnets.evaluation.results import Results
-from keras_convnets.files import PathLike
 
 _MATRIX_CLASSES = 20
 _MISTAKES = 18

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from keras_convnets.core.outputs import OutputSpec
+from keras_convnets.core.specs import Classes
 from keras_convnets.data.classes import Targets, class_counts
 from keras_convnets.data.examples import Example, Problem
 from keras_convnets.evaluation import metrics
 from keras_convnets.evaluation.metrics import Answers, Calibration, ClassMetrics, wilson_interval
-from keras_convnets.outputs import OutputSpec
-from keras_convnets.specs import Classes
 
 
 @dataclass(frozen=True)

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from keras_convnets.console import note
+from keras_convnets.core.console import note
+from keras_convnets.core.errors import ImageError, UserError
+from keras_convnets.core.outputs import OutputSpec
 from keras_convnets.data.classes import class_names_in, outputs_for, targets_of, unknown_classes
 from keras_convnets.data.examples import DataSet, Example, Problem
-from keras_convnets.data.survey import announce, announce_counts
-from keras_convnets.errors import ImageError, UserError
+from keras_convnets.data.images.survey import announce, announce_counts
 from keras_convnets.evaluation.metrics import Answers
 from keras_convnets.evaluation.report import Evaluation
 from keras_convnets.evaluation.results import Contender, count_reasons
 from keras_convnets.evaluation.selection import Candidate, Selection, select
 from keras_convnets.inference.ensemble import Ensemble
 from keras_convnets.inference.protocols import Protocol
-from keras_convnets.outputs import OutputSpec
 
 Problems = dict[int, Problem]  # by the example's place in the selection
 

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_convnets.data import format_1
-from keras_convnets.data.decoding import decode
+from keras_convnets.core.errors import ImageError, UserError, require_choice
+from keras_convnets.core.parallel import parallel_map
 from keras_convnets.data.examples import SPLIT_NAMES, TRAIN, DataSet, Example, Problem
-from keras_convnets.data.folders import is_sidecar
-from keras_convnets.data.parallel import parallel_map
+from keras_convnets.data.images.decoding import decode
+from keras_convnets.data.images.survey import as_numbers, content_digest
+from keras_convnets.data.sources.folders import is_sidecar
 from keras_convnets.data.split import Role
-from keras_convnets.data.survey import as_numbers, content_digest
-from keras_convnets.errors import ImageError, UserError, require_choice
-from keras_convnets.evaluation.run_memory import RunMemory
 from keras_convnets.inference.predictors import Predictor
+from keras_convnets.runs import format_1
+from keras_convnets.runs.provenance import RunMemory
 
 Scorable = Callable[[Sequence[Example]], np.ndarray]  # gives a mask
 

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_convnets.console import progress
+from keras_convnets.core.console import progress
+from keras_convnets.core.errors import ImageError, UserError, require_choice
+from keras_convnets.core.outputs import OutputSpec
+from keras_convnets.core.parallel import chunks, parallel_map
 from keras_convnets.data.classes import match_classes
-from keras_convnets.data.decoding import decode
-from keras_convnets.data.geometry import decoding_side
-from keras_convnets.data.parallel import chunks, parallel_map
-from keras_convnets.errors import ImageError, UserError, require_choice
-from keras_convnets.hardware import fastest_precision
+from keras_convnets.data.images.decoding import decode
+from keras_convnets.data.images.geometry import decoding_side
 from keras_convnets.inference.keras_predictor import KerasPredictor
 from keras_convnets.inference.predictors import Predictor, Scores, batch_size
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.inference.views import Views
-from keras_convnets.outputs import OutputSpec
+from keras_convnets.runtime.hardware import fastest_precision
 
 # About 650 crops through VGG16. Below that, float32 takes seconds and is exact.
 _BFLOAT16_FROM_MULTIPLICATIONS = 1e13

@@ -7,19 +7,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_convnets.console import progress
+from keras_convnets.core.console import progress
+from keras_convnets.core.errors import ImageError, UserError, require_choice
+from keras_convnets.core.parallel import chunks, parallel_map
 from keras_convnets.data.examples import Problem
-from keras_convnets.data.geometry import decode_for
-from keras_convnets.data.parallel import chunks, parallel_map
-from keras_convnets.data.survey import announce
-from keras_convnets.description import image_spec
-from keras_convnets.errors import ImageError, UserError, require_choice
+from keras_convnets.data.images.geometry import decode_for
+from keras_convnets.data.images.survey import announce
 from keras_convnets.inference.prediction import Images, file_name, list_images
 from keras_convnets.inference.predictors import batch_size, maps_of_wholes, mean_over_map
 from keras_convnets.inference.protocols import Protocol
-from keras_convnets.inference.rewrites import to_fully_convolutional
-from keras_convnets.inference.running import Runner
 from keras_convnets.inference.views import Views, cut_views
+from keras_convnets.models.description import image_spec
+from keras_convnets.models.rewrites import to_fully_convolutional
+from keras_convnets.runtime.runner import Runner
 
 
 class Features(np.ndarray):

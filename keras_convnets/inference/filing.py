@@ -7,11 +7,11 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from keras_convnets.errors import UserError
-from keras_convnets.files import PathLike
+from keras_convnets.core.errors import UserError
+from keras_convnets.core.files import PathLike
+from keras_convnets.core.specs import Classes
+from keras_convnets.core.spreadsheet import require_own_csv, writing_csv
 from keras_convnets.inference.prediction import Prediction
-from keras_convnets.specs import Classes
-from keras_convnets.spreadsheet import require_own_csv, writing_csv
 
 NOT_SURE_FOLDER, NO_LABEL_FOLDER = "_not_sure", "_no_label"
 

@@ -12,19 +12,19 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
+from keras_convnets.core.errors import ImageError, UserError
+from keras_convnets.core.files import replacing
+from keras_convnets.core.outputs import Kind
 from keras_convnets.data.classes import match_classes
-from keras_convnets.data.geometry import decode_for, own_view
-from keras_convnets.description import image_spec, output_spec
-from keras_convnets.errors import ImageError, UserError
-from keras_convnets.files import replacing
-from keras_convnets.graph import Call, main_path
-from keras_convnets.inference.kernels import run_plainly
+from keras_convnets.data.images.geometry import decode_for, own_view
 from keras_convnets.inference.prediction import Guess, Images, file_name, list_images
-from keras_convnets.inference.rewrites import in_float32
-from keras_convnets.inference.running import Output, Runner
-from keras_convnets.inference.stalls import accompanied
-from keras_convnets.layers.pooling import GridAveragePool, StagePool
-from keras_convnets.outputs import Kind
+from keras_convnets.models.description import image_spec, output_spec
+from keras_convnets.models.graph import Call, main_path
+from keras_convnets.models.layers.pooling import GridAveragePool, StagePool
+from keras_convnets.models.rewrites import in_float32
+from keras_convnets.runtime.kernels import run_plainly
+from keras_convnets.runtime.runner import Output, Runner
+from keras_convnets.runtime.stalls import accompanied
 
 _MIN_OVERLAY_SIDE = 224
 _OPACITY = 0.6

@@ -11,14 +11,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_convnets.description import ending_of, image_spec, output_spec, preprocessing_of
-from keras_convnets.graph import Call, all_layers, main_path, walk
 from keras_convnets.inference.predictors import Predictor, Scores
 from keras_convnets.inference.protocols import Protocol
-from keras_convnets.inference.rewrites import for_inference, to_fully_convolutional
-from keras_convnets.inference.running import Output, Runner
-from keras_convnets.layers.backend import Tensor
-from keras_convnets.layers.normalization import BatchNorm
+from keras_convnets.models.description import ending_of, image_spec, output_spec, preprocessing_of
+from keras_convnets.models.graph import Call, all_layers, main_path, walk
+from keras_convnets.models.layers.backend import Tensor
+from keras_convnets.models.layers.normalization import BatchNorm
+from keras_convnets.models.rewrites import for_inference, to_fully_convolutional
+from keras_convnets.runtime.runner import Output, Runner
 
 
 class _Derived:

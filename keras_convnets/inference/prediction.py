@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from keras_convnets.data.decoding import ImageLike
-from keras_convnets.data.folders import files_in
-from keras_convnets.errors import ImageError, UserError
+from keras_convnets.core.errors import ImageError, UserError
+from keras_convnets.core.outputs import OutputSpec
+from keras_convnets.data.images.decoding import ImageLike
+from keras_convnets.data.sources.folders import files_in
 from keras_convnets.inference.ensemble import Ensemble, Result
-from keras_convnets.outputs import OutputSpec
 
 Images = ImageLike | Iterable[ImageLike]
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from keras_convnets.data.geometry import own_view
-from keras_convnets.data.parallel import chunks
-from keras_convnets.errors import UserError
+from keras_convnets.core.errors import UserError
+from keras_convnets.core.outputs import OutputSpec, probabilities
+from keras_convnets.core.parallel import chunks
+from keras_convnets.core.specs import PAPER_CROP, ImageSpec
+from keras_convnets.data.images.geometry import own_view
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.inference.views import Views, cut_views
-from keras_convnets.outputs import OutputSpec, probabilities
-from keras_convnets.specs import PAPER_CROP, ImageSpec
 
 # About 16 crops of 224x224: more gains nothing on a CPU, and costs memory.
 _BATCH_PIXELS = 16 * PAPER_CROP**2

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_convnets.data.geometry import cover_box, share
-from keras_convnets.errors import UserError, require_choice
-from keras_convnets.specs import PAPER_CROP, ImageSpec
+from keras_convnets.core.errors import UserError, require_choice
+from keras_convnets.core.specs import PAPER_CROP, ImageSpec
+from keras_convnets.data.images.geometry import cover_box, share
 
 PROTOCOLS = {
     "whole": "the whole image, stretched to the input",

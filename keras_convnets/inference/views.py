@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image
 
-from keras_convnets.data.augmentation import mirrored
-from keras_convnets.data.geometry import ScaledImage, cover_box, stretched
-from keras_convnets.errors import ImageError
+from keras_convnets.core.errors import ImageError
+from keras_convnets.core.specs import ImageSpec
+from keras_convnets.data.images.augmentation import mirrored
+from keras_convnets.data.images.geometry import ScaledImage, cover_box, stretched
 from keras_convnets.inference.protocols import Protocol
-from keras_convnets.specs import ImageSpec
 
 MAX_DENSE_ASPECT = 100
 # A larger image goes through the network in strips: about 400 MB for VGG's first layer.

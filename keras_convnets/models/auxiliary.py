@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from keras_convnets.layers.backend import Tensor, register
+from keras_convnets.models.layers.backend import Tensor, register
 
 AUX_LOSS_WEIGHT = 0.3
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_convnets.architectures import (
+from keras_convnets.core.architectures import (
     ARCHITECTURES,
     GOOGLENET_ENDS,
     GOOGLENET_NAMES,
@@ -13,17 +13,17 @@ from keras_convnets.architectures import (
     LAST_BLOCK,
     googlenet_name,
 )
-from keras_convnets.errors import UserError, require_choice
-from keras_convnets.files import PathLike
-from keras_convnets.layers.backend import Shape, Tensor
-from keras_convnets.layers.dropout import ReplicaDropout
-from keras_convnets.layers.initializers import blank_kernels
-from keras_convnets.layers.normalization import LocalResponseNorm
-from keras_convnets.layers.pooling import CeilMaxPool, GridAveragePool
+from keras_convnets.core.errors import UserError, require_choice
+from keras_convnets.core.files import PathLike
 from keras_convnets.models import parts, stage_head
 from keras_convnets.models.auxiliary import AuxiliaryModel
+from keras_convnets.models.layers.backend import Shape, Tensor
+from keras_convnets.models.layers.dropout import ReplicaDropout
+from keras_convnets.models.layers.initializers import blank_kernels
+from keras_convnets.models.layers.normalization import LocalResponseNorm
+from keras_convnets.models.layers.pooling import CeilMaxPool, GridAveragePool
+from keras_convnets.models.pretrained.loading import find_weights
 from keras_convnets.models.top import Top
-from keras_convnets.pretrained.loading import find_weights
 
 _DROPOUT = {"paper": 0.4, "bn": 0.2}
 _AUX_DROPOUT = 0.7

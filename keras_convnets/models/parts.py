@@ -6,14 +6,14 @@ from typing import Any
 
 import keras
 
-from keras_convnets.architectures import MIN_CHANNELS
-from keras_convnets.errors import UserError, require_choice
-from keras_convnets.layers.backend import Shape, Tensor
-from keras_convnets.layers.initializers import KernelInitializer
-from keras_convnets.layers.inputs import Preprocessing
-from keras_convnets.layers.normalization import BatchNorm
-from keras_convnets.pretrained.weights import Weights
-from keras_convnets.specs import PAPER_CROP, ImageSpec
+from keras_convnets.core.architectures import MIN_CHANNELS
+from keras_convnets.core.errors import UserError, require_choice
+from keras_convnets.core.specs import PAPER_CROP, ImageSpec
+from keras_convnets.models.layers.backend import Shape, Tensor
+from keras_convnets.models.layers.initializers import KernelInitializer
+from keras_convnets.models.layers.inputs import Preprocessing
+from keras_convnets.models.layers.normalization import BatchNorm
+from keras_convnets.models.pretrained.weights import Weights
 
 SMALL_IMAGE_SIDE = 64
 _BATCH_NORM_MOMENTUM = 0.9

@@ -5,7 +5,7 @@ from functools import partial
 
 import keras
 
-from keras_convnets.architectures import ARCHITECTURES
+from keras_convnets.core.architectures import ARCHITECTURES
 from keras_convnets.models.googlenet import GoogLeNet
 from keras_convnets.models.vgg import VGG
 

@@ -9,10 +9,10 @@ are laid out so that the parts which are used on their own are at the end:
 import keras
 import numpy as np
 
-from keras_convnets.architectures import STAGE_HEAD_PREFIX, Architecture
-from keras_convnets.layers.backend import Tensor
-from keras_convnets.layers.normalization import Standardize
-from keras_convnets.layers.pooling import CovariancePool, MeanMaxPool
+from keras_convnets.core.architectures import STAGE_HEAD_PREFIX, Architecture
+from keras_convnets.models.layers.backend import Tensor
+from keras_convnets.models.layers.normalization import Standardize
+from keras_convnets.models.layers.pooling import CovariancePool, MeanMaxPool
 
 STANDARDIZED_LAYER = f"{STAGE_HEAD_PREFIX}standardized"
 

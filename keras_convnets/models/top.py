@@ -7,15 +7,15 @@ from typing import Any, Self
 
 import keras
 
-from keras_convnets.architectures import OUTPUT_LAYER, Architecture
-from keras_convnets.errors import UserError, require_choice
-from keras_convnets.layers.backend import Tensor
-from keras_convnets.layers.initializers import KernelInitializer
-from keras_convnets.layers.scores import ClassScores, naming_config
+from keras_convnets.core.architectures import OUTPUT_LAYER, Architecture
+from keras_convnets.core.errors import UserError, require_choice
+from keras_convnets.core.outputs import OutputSpec
+from keras_convnets.core.specs import Classes
 from keras_convnets.models import stage_head
-from keras_convnets.outputs import OutputSpec
-from keras_convnets.pretrained.weights import Weights
-from keras_convnets.specs import Classes
+from keras_convnets.models.layers.backend import Tensor
+from keras_convnets.models.layers.initializers import KernelInitializer
+from keras_convnets.models.layers.scores import ClassScores, naming_config
+from keras_convnets.models.pretrained.weights import Weights
 
 IMAGENET_CLASS_COUNT = 1000
 # Fresh logits start near zero, so the first steps cannot blow up a deep net without batch norm.

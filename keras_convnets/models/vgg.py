@@ -7,25 +7,25 @@ from typing import Any, Concatenate, ParamSpec
 
 import keras
 
-from keras_convnets.architectures import (
+from keras_convnets.core.architectures import (
     ARCHITECTURES,
     OUTPUT_LAYER,
     VGG_CONFIGS,
     VGG_NAMES,
     VGG_WIDTHS,
 )
-from keras_convnets.description import preprocessing_of
-from keras_convnets.errors import UserError, require_choice
-from keras_convnets.files import PathLike
-from keras_convnets.layers.backend import Shape, Tensor
-from keras_convnets.layers.dropout import ReplicaDropout
-from keras_convnets.layers.initializers import blank_kernels
-from keras_convnets.layers.normalization import LocalResponseNorm
-from keras_convnets.layers.pooling import GridAveragePool
+from keras_convnets.core.errors import UserError, require_choice
+from keras_convnets.core.files import PathLike
 from keras_convnets.models import parts, stage_head
+from keras_convnets.models.description import preprocessing_of
+from keras_convnets.models.layers.backend import Shape, Tensor
+from keras_convnets.models.layers.dropout import ReplicaDropout
+from keras_convnets.models.layers.initializers import blank_kernels
+from keras_convnets.models.layers.normalization import LocalResponseNorm
+from keras_convnets.models.layers.pooling import GridAveragePool
+from keras_convnets.models.pretrained.loading import find_weights
+from keras_convnets.models.pretrained.weights import Weights
 from keras_convnets.models.top import Top
-from keras_convnets.pretrained.loading import find_weights
-from keras_convnets.pretrained.weights import Weights
 
 Options = ParamSpec("Options")
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from keras_convnets.console import note
+from keras_convnets.core.console import note
+from keras_convnets.core.errors import install_advice
 from keras_convnets.data.classes import class_counts
 from keras_convnets.data.examples import TEST
 from keras_convnets.data.training_set import TrainingSet
-from keras_convnets.errors import install_advice
-from keras_convnets.hardware import has_unusable_gpu, overlooks_onednn
+from keras_convnets.runtime.hardware import has_unusable_gpu, overlooks_onednn
 from keras_convnets.training.job import Job
 
 _SHOWN_CLASSES = 30

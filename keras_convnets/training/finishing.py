@@ -6,23 +6,23 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_convnets.architectures import OUTPUT_LAYER
-from keras_convnets.console import note
+from keras_convnets.core.architectures import OUTPUT_LAYER
+from keras_convnets.core.console import note
+from keras_convnets.core.outputs import OutputSpec
 from keras_convnets.data.split import Split
 from keras_convnets.evaluation.report import Evaluation
 from keras_convnets.evaluation.results import Contender, count_reasons
-from keras_convnets.evaluation.run_memory import ScoredRows
 from keras_convnets.evaluation.selection import OUT_OF_FOLD_NOTE, WAS_TRAINED_ON
+from keras_convnets.heads.thresholds import with_thresholds
 from keras_convnets.inference.protocols import Protocol
-from keras_convnets.model_files import RUN_MODEL_FILE, write_keras_model
-from keras_convnets.outputs import OutputSpec
-from keras_convnets.training.checkpoint import read_history
+from keras_convnets.models.model_files import RUN_MODEL_FILE, write_keras_model
+from keras_convnets.runs.checkpoint import read_history
+from keras_convnets.runs.folder import REPORT_FILE, RunFolder
+from keras_convnets.runs.history import write_history
+from keras_convnets.runs.provenance import ScoredRows
 from keras_convnets.training.job import Job, Outcome
-from keras_convnets.training.logs import write_history
-from keras_convnets.training.run_folder import REPORT_FILE, RunFolder
-from keras_convnets.training.saving import HISTORY_FILE
-from keras_convnets.training.thresholds import with_thresholds
-from keras_convnets.training.validation import measure
+from keras_convnets.training.sgd.saver import HISTORY_FILE
+from keras_convnets.training.sgd.validation import measure
 
 _SUMMARY_KEYS = (
     "data",

@@ -6,25 +6,25 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from keras_convnets.console import note
+from keras_convnets.core.console import note
+from keras_convnets.core.errors import UserError
+from keras_convnets.core.outputs import probabilities
 from keras_convnets.data.classes import indicators
 from keras_convnets.data.split import Role, Split
-from keras_convnets.errors import UserError
-from keras_convnets.model_files import RUN_MODEL_FILE, read_keras_model
-from keras_convnets.outputs import probabilities
-from keras_convnets.training import schedule
-from keras_convnets.training.calibration import fit_temperature, image_weights
-from keras_convnets.training.checkpoint import CHECKPOINT_FILE
+from keras_convnets.heads.calibration import fit_temperature, image_weights
+from keras_convnets.models.model_files import RUN_MODEL_FILE, read_keras_model
+from keras_convnets.runs.checkpoint import CHECKPOINT_FILE
+from keras_convnets.runs.folder import FINE_TUNED_FILE, RunFolder
 from keras_convnets.training.job import Job, Outcome
-from keras_convnets.training.loop import Diverged, Loop
-from keras_convnets.training.objective import Objective
-from keras_convnets.training.run_folder import FINE_TUNED_FILE, RunFolder
-from keras_convnets.training.samples import Parts
-from keras_convnets.training.saving import LoopFiles
+from keras_convnets.training.sgd import schedule
+from keras_convnets.training.sgd.fit import stepped_outcome, stepped_parts
+from keras_convnets.training.sgd.loop import Diverged, Loop
+from keras_convnets.training.sgd.objective import Objective
+from keras_convnets.training.sgd.samples import Parts
+from keras_convnets.training.sgd.saver import LoopFiles
+from keras_convnets.training.sgd.validation import measure
 from keras_convnets.training.solved import SolvedHead, embed
 from keras_convnets.training.splits import folded_split, held_out_split
-from keras_convnets.training.stepped import stepped_outcome, stepped_parts
-from keras_convnets.training.validation import measure
 
 Callbacks = Sequence[keras.callbacks.Callback]
 

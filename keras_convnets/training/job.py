@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from keras_convnets.core.outputs import Kind, OutputSpec
+from keras_convnets.core.specs import Classes
 from keras_convnets.data.examples import DataSet
 from keras_convnets.data.training_set import TrainingSet
-from keras_convnets.evaluation.run_memory import RunScores
-from keras_convnets.outputs import Kind, OutputSpec
-from keras_convnets.pretrained.catalog import imagenet_classes
-from keras_convnets.specs import Classes
+from keras_convnets.models.pretrained.catalog import imagenet_classes
+from keras_convnets.recipes.schema import Recipe
+from keras_convnets.runs.provenance import RunScores
+from keras_convnets.runtime.replicas import Replicas
 from keras_convnets.training.network import Network
-from keras_convnets.training.recipe import Recipe
-from keras_convnets.training.replicas import Replicas
 from keras_convnets.training.views import framing_for
 
 

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
+from keras_convnets.core.outputs import probabilities
 from keras_convnets.data.checking import Suspect
 from keras_convnets.data.classes import class_key
 from keras_convnets.data.examples import TRAIN, DataSet
-from keras_convnets.data.image_set import ImageSet
+from keras_convnets.data.images.image_set import ImageSet
+from keras_convnets.data.images.survey import Checked
 from keras_convnets.data.near_duplicates import connected, pairs_sharing
 from keras_convnets.data.split import Split
 from keras_convnets.data.splitting import Deck
-from keras_convnets.data.survey import Checked
-from keras_convnets.outputs import probabilities
+from keras_convnets.recipes.schema import Recipe
+from keras_convnets.runtime.replicas import Replicas, choose_strategy
 from keras_convnets.training.job import Job, prepare
-from keras_convnets.training.recipe import Recipe
-from keras_convnets.training.replicas import Replicas, choose_strategy
 from keras_convnets.training.solved import SolvedHead, embed
 
 _FOLDS = 50

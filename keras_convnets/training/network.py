@@ -10,19 +10,19 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_convnets.architectures import ARCHITECTURES, OUTPUT_LAYER
-from keras_convnets.description import preprocessing_of
-from keras_convnets.graph import layers_before
-from keras_convnets.inference.rewrites import for_training, in_float32, strip_aux_heads
-from keras_convnets.inference.running import Runner
-from keras_convnets.model_files import read_keras_model
+from keras_convnets.core.architectures import ARCHITECTURES, OUTPUT_LAYER
+from keras_convnets.core.outputs import OutputSpec
+from keras_convnets.core.specs import ImageSpec
 from keras_convnets.models import stage_head
+from keras_convnets.models.description import preprocessing_of
+from keras_convnets.models.graph import layers_before
+from keras_convnets.models.model_files import read_keras_model
 from keras_convnets.models.registry import BUILDERS
+from keras_convnets.models.rewrites import for_training, in_float32, strip_aux_heads
 from keras_convnets.models.vgg import preinitialize
-from keras_convnets.outputs import OutputSpec
-from keras_convnets.specs import ImageSpec
-from keras_convnets.training.recipe import NO_WEIGHTS, Recipe
-from keras_convnets.training.replicas import Replicas
+from keras_convnets.recipes.schema import NO_WEIGHTS, Recipe
+from keras_convnets.runtime.replicas import Replicas
+from keras_convnets.runtime.runner import Runner
 
 _LEARNING_STAGES = {"early": 1, "shallow": 2}
 _FROZEN_BATCH = 16  # for each replica

@@ -5,19 +5,19 @@ from functools import cached_property
 
 import numpy as np
 
-from keras_convnets.architectures import OUTPUT_LAYER
+from keras_convnets.core.architectures import OUTPUT_LAYER
+from keras_convnets.core.outputs import Familiarity, probabilities
 from keras_convnets.data.classes import class_counts
 from keras_convnets.data.split import Role, Split
-from keras_convnets.evaluation.run_memory import RunScores, ScoredRows
+from keras_convnets.features.embedding import Embeddings
+from keras_convnets.heads import novelty as familiarity
+from keras_convnets.heads.ridge_head import HeadSolver
+from keras_convnets.heads.scaling import Standardized, in_chunks, standardize
 from keras_convnets.models.stage_head import STANDARDIZED_LAYER
-from keras_convnets.outputs import Familiarity, probabilities
-from keras_convnets.training import familiarity
-from keras_convnets.training.embedding import Embeddings
-from keras_convnets.training.head_solver import HeadSolver
+from keras_convnets.runs.provenance import RunScores, ScoredRows
 from keras_convnets.training.job import Job, Outcome
-from keras_convnets.training.samples import FeatureSamples, Parts
-from keras_convnets.training.standardizing import Standardized, in_chunks, standardize
-from keras_convnets.training.stepped import image_parts
+from keras_convnets.training.sgd.fit import image_parts
+from keras_convnets.training.sgd.samples import FeatureSamples, Parts
 from keras_convnets.training.views import CHANGES
 
 # The head fits its own training images so well that, at full scale, no gradient would be left.

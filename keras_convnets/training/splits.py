@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
-from keras_convnets.data import format_1
+from keras_convnets.core.errors import UserError
 from keras_convnets.data.classes import Targets, indicators
 from keras_convnets.data.near_duplicates import similar_pairs
 from keras_convnets.data.split import Role, Split
 from keras_convnets.data.splitting import Deck, join_groups
 from keras_convnets.data.training_set import TrainingSet
-from keras_convnets.errors import UserError
-from keras_convnets.training.recipe import Recipe
-from keras_convnets.training.standardizing import Standardized, in_chunks
+from keras_convnets.heads.scaling import Standardized, in_chunks
+from keras_convnets.recipes.schema import Recipe
+from keras_convnets.runs import format_1
 
 FOLDS = 10
 

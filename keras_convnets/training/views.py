@@ -7,12 +7,12 @@ from random import Random
 import numpy as np
 from PIL import Image
 
-from keras_convnets.data import augmentation
-from keras_convnets.data.geometry import stretched
-from keras_convnets.data.image_set import Framing
-from keras_convnets.errors import UserError
+from keras_convnets.core.errors import UserError
+from keras_convnets.data.images import augmentation
+from keras_convnets.data.images.geometry import stretched
+from keras_convnets.data.images.image_set import Framing
 from keras_convnets.models.parts import default_spec
-from keras_convnets.training.recipe import Recipe
+from keras_convnets.recipes.schema import Recipe
 
 # A fixed view, as the recipe keys of the changes that make it. The first is the image as it is.
 View = frozenset[str]

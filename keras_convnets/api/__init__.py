@@ -1,0 +1,1 @@
+"""The public functions, and opening whatever a user passes to them."""

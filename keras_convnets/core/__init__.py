@@ -1,0 +1,1 @@
+"""Records, errors, files and the console, which every other package uses."""

@@ -1,0 +1,1 @@
+"""Decoding, checking, resizing and augmenting images."""

@@ -1,0 +1,1 @@
+"""Decoding, resizing and test protocols as TensorFlow operations, for TF Serving."""

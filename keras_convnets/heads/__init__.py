@@ -1,0 +1,1 @@
+"""Fitting a classifier, its calibration, thresholds and novelty. Arrays in, arrays out."""

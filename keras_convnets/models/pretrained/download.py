@@ -1,0 +1,99 @@
+"""Fetching a weight set once, checked, and safely against interruption."""
+
+import hashlib
+import http.client
+import shutil
+import urllib.request
+from pathlib import Path
+
+import tenacity
+
+from keras_convnets.core.console import note
+from keras_convnets.core.errors import UserError
+from keras_convnets.core.files import cache_folder, replacing
+from keras_convnets.models.pretrained.catalog import WeightSet
+
+_TIMEOUT_SECONDS = 60
+_BUSY_STATUSES = (429, 500, 502, 503, 504)
+
+
+def _is_server_busy(error: BaseException) -> bool:
+    # The Hub's errors hold a response; urllib's are one.
+    response = getattr(error.__cause__, "response", None)
+    return getattr(response, "status_code", getattr(error, "code", None)) in _BUSY_STATUSES
+
+
+_retried = tenacity.retry(
+    retry=tenacity.retry_if_exception(_is_server_busy),
+    wait=tenacity.wait_exponential(),
+    stop=tenacity.stop_after_attempt(6),
+    reraise=True,
+)
+
+
+def local_path(record: WeightSet) -> Path:
+    """Where the file is looked for first, and where a user without a network can put it."""
+    return cache_folder() / "weights" / (record.name + Path(record.filename).suffix)
+
+
+def fetch(record: WeightSet) -> Path:
+    path = local_path(record)
+    try:
+        if path.exists():
+            _verify(path, record.digest)
+        elif record.on_hub:
+            return _from_hub(record)
+        else:
+            _from_url(record, path)
+    except (OSError, http.client.HTTPException) as error:
+        cause = (str(error).splitlines() or [type(error).__name__])[0]
+        raise UserError(
+            f"Could not get the {record.name} weights: {cause}\n"
+            f"Download {record.url} and save it as {path}"
+        ) from error
+    return path
+
+
+def _verify(path: Path, digest: str | None) -> None:
+    if digest:
+        algorithm, expected = digest.split(":")
+        with path.open("rb") as file:
+            found = hashlib.file_digest(file, algorithm).hexdigest()
+        if not found.startswith(expected):
+            raise OSError(f"the file's {algorithm} is {found}, not {expected}.")
+
+
+@_retried
+def _from_url(record: WeightSet, path: Path) -> None:
+    note(f"Downloading {record.url}")
+    with replacing(path) as draft:
+        with (
+            urllib.request.urlopen(record.url, timeout=_TIMEOUT_SECONDS) as response,
+            draft.open("wb") as file,
+        ):
+            shutil.copyfileobj(response, file)
+        _verify(draft, record.digest)
+
+
+@_retried
+def _from_hub(record: WeightSet) -> Path:
+    import huggingface_hub as hub  # slow to import, and most programs never download
+
+    cached = hub.try_to_load_from_cache(record.location, record.filename, revision=record.revision)
+    if isinstance(cached, str):
+        return Path(cached)
+    note(f"Downloading {record.url}")
+    try:
+        address = hub.hf_hub_url(record.location, record.filename, revision=record.revision)
+        # The Hub's ETag for a large file is its SHA-256.
+        digest = record.digest or f"sha256:{hub.get_hf_file_metadata(address).etag}"
+        path = Path(hub.hf_hub_download(record.location, record.filename, revision=record.revision))
+    except Exception as error:  # its HTTP client's errors share no base class with OSError
+        raise OSError(error) from error
+    try:
+        _verify(path, digest)
+    except BaseException:
+        path.resolve().unlink()
+        path.unlink(missing_ok=True)
+        raise
+    return path

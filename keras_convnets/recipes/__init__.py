@@ -1,0 +1,1 @@
+"""How to train: the recipe's keys, the built-in TOML files, and loading them."""

@@ -1,0 +1,1 @@
+"""The run folder, what a model learned from, and earlier formats."""

@@ -1,0 +1,1 @@
+"""Running a network on this machine: kernels, replicas and workarounds."""

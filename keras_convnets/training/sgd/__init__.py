@@ -1,0 +1,1 @@
+"""Training by gradient steps, on any number of replicas."""

@@ -1,0 +1,1 @@
+"""`tune`: searching for a recipe's best settings."""

@@ -1,0 +1,189 @@
+"""Running a search's trials, and keeping its journal."""
+
+import gc
+import hashlib
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from keras_convnets.core.console import note
+from keras_convnets.core.errors import UserError
+from keras_convnets.core.files import read_json, write_json, write_text
+from keras_convnets.core.specs import FORMAT_VERSION
+from keras_convnets.data.examples import DataSet
+from keras_convnets.data.split import Split
+from keras_convnets.recipes.schema import DATA, FROZEN, Affects, Recipe
+from keras_convnets.runs.folder import JOURNAL_FILE, RunFolder
+from keras_convnets.runtime.replicas import Replicas
+from keras_convnets.training.job import Job, prepare
+from keras_convnets.training.sgd import schedule
+from keras_convnets.training.sgd.batches import require_even_batches
+from keras_convnets.training.sgd.fit import stepped_parts
+from keras_convnets.training.sgd.loop import Diverged, Loop
+from keras_convnets.training.sgd.samples import Parts
+from keras_convnets.training.sgd.saver import LoopFiles
+from keras_convnets.training.sgd.validation import measure
+from keras_convnets.training.solved import SolvedHead, embed
+from keras_convnets.training.splits import folded_split, format_1_split, held_out_split
+
+BEST_FILE = "best.toml"
+
+_KEPT_CHECKPOINTS = 3
+
+
+@dataclass(frozen=True)
+class Trial:
+    settings: dict[str, Any]
+    epochs: int
+    val_accuracy: float  # the mean recall on the tuning images, unless `choose_on` says otherwise
+    val_loss: float | None  # None if it diverged
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        return self.val_accuracy, -math.inf if self.val_loss is None else -self.val_loss
+
+    @property
+    def summary(self) -> str:
+        shown = {k: f"{v:.3g}" if isinstance(v, float) else v for k, v in self.settings.items()}
+        return " ".join(f"{key}={value}" for key, value in shown.items())
+
+
+@dataclass(frozen=True)
+class Search:
+    trials: list[Trial]
+    recipe: Path  # the best one's, for `train`
+
+    @property
+    def ranking(self) -> list[Trial]:
+        """Best first. Settings that diverged in any trial are last in all their trials."""
+        diverged = [trial.settings for trial in self.trials if trial.val_loss is None]
+        return sorted(self.trials, key=lambda t: (t.settings not in diverged, t.rank), reverse=True)
+
+    @property
+    def best(self) -> Trial:
+        return self.ranking[0]
+
+
+class TrialRunner:
+    def __init__(
+        self,
+        folder: RunFolder,
+        base: Recipe,
+        dataset: DataSet,
+        replicas: Replicas,
+        searched: Mapping[str, str],
+    ) -> None:
+        self._folder, self._base, self._dataset, self._replicas = folder, base, dataset, replicas
+        self._searched, self._journal = searched, folder.path / JOURNAL_FILE
+        self._latest: dict[str, tuple[Any, Any]] = {}
+        self._trials: list[Trial] = []
+        if folder.has_progress:
+            journal = read_json(self._journal, ("space", "trials"))
+            folder.require_same("search space", journal["space"], searched)
+            self._trials = [Trial(**trial) for trial in journal["trials"]]
+        job = self._job(base)
+        folder.accept_job(job)
+        folder.describe(base, job)
+        self._write_journal()
+        self.longest_trial = job.recipe.epochs
+
+    def _reused(
+        self, what: str, recipe: Recipe, depends_on: Sequence[Affects], make: Callable[[], Any]
+    ) -> Any:
+        """Keep only the latest of each kind, which bounds memory and disk."""
+        key = recipe.values_for(*depends_on)
+        if what not in self._latest or self._latest[what][0] != key:
+            self._latest.pop(what, None)
+            self._latest[what] = key, make()
+        return self._latest[what][1]
+
+    def _job(self, recipe: Recipe) -> Job:
+        order = self._folder.class_order
+        data = self._reused("data", recipe, [DATA], lambda: prepare(self._dataset, recipe, order))
+        return Job.start(recipe, data, self._replicas)
+
+    def _checkpoint(self, settings: Mapping[str, Any]) -> Path:
+        name = hashlib.sha256(
+            json.dumps([settings, self._base.epochs], sort_keys=True).encode()
+        ).hexdigest()
+        return self._folder.path / f"trial-{name[:12]}.safetensors"
+
+    def score(self, settings: dict[str, Any], epochs: int | None) -> float:
+        epochs = epochs or self.longest_trial
+        for trial in self._trials:
+            if (trial.settings, trial.epochs) == (settings, epochs):
+                return trial.val_accuracy
+        trial = self._train(settings, epochs)
+        gc.collect()  # graphs and models are cycles that hold their tensors
+        self._trials.append(trial)
+        self._write_journal()
+        # A promoted trial whose checkpoint is gone starts again, and reaches the same weights.
+        unfinished = [t for t in self._trials if t.epochs < self.longest_trial]
+        self._keep_checkpoints(sorted(unfinished, key=lambda t: t.rank)[-_KEPT_CHECKPOINTS:])
+        note(
+            f"Trial {len(self._trials)}: {trial.val_accuracy:.2%} by epoch {epochs} "
+            f"with {trial.summary}"
+        )
+        return trial.val_accuracy
+
+    def _train(self, settings: dict[str, Any], epochs: int) -> Trial:
+        recipe = self._base.with_settings(settings).for_this_machine()
+        require_even_batches(recipe, self._replicas.count)
+        job = self._job(recipe)
+        if recipe.solves_head:
+            features = self._reused("features", recipe, [DATA, FROZEN], lambda: embed(job))
+            head = SolvedHead(job, features, folded_split(job.data, features, recipe.seed))
+            if not recipe.takes_steps:
+                logits, targets = (
+                    x[head.testable] for x in (head.out_of_fold_logits, job.data.train.targets)
+                )
+                found = measure(logits, targets, job.network.outputs.kind)
+                return Trial(settings, epochs, found.balanced, found.loss)
+            parts: Parts = head.start_fine_tuning()
+        else:
+            _ = job.network.learner  # first, so that dropout's seeds are those that `train` draws
+            parts = self._reused(
+                "parts", recipe, [DATA, FROZEN], lambda: stepped_parts(job, self._split(job))
+            )
+        if recipe.choose_on == "tuning" and not len(parts.tuning.targets):
+            raise UserError(
+                "There are too few images to set some aside for tuning. Raise tuning_fraction."
+            )
+        loop = Loop(
+            job.network, parts, job.recipe, self._replicas, LoopFiles(self._checkpoint(settings))
+        )
+        try:
+            loop.run(until_epoch=epochs)
+        except Diverged:
+            return Trial(settings, epochs, 0.0, None)
+        history = loop.state.history[:epochs]
+        score, negated_loss = schedule.merit(history[schedule.kept_epoch(job.recipe, history)])
+        return Trial(settings, epochs, score, -negated_loss)
+
+    def _split(self, job: Job) -> Split:
+        return (format_1_split if self._folder.format == 1 else held_out_split)(
+            job.data, job.recipe
+        )
+
+    def _write_journal(self) -> None:
+        trials = [asdict(trial) for trial in self._trials]
+        write_json(
+            self._journal,
+            {"format_version": FORMAT_VERSION, "space": self._searched, "trials": trials},
+        )
+
+    def _keep_checkpoints(self, trials: Sequence[Trial]) -> None:
+        kept = {self._checkpoint(trial.settings) for trial in trials}
+        for path in set(self._folder.path.glob("trial-*.safetensors")) - kept:
+            path.unlink()
+
+    def finish(self) -> Search:
+        self._keep_checkpoints([])
+        search = Search(self._trials, self._folder.path / BEST_FILE)
+        if any(t.val_loss is None and t.settings == search.best.settings for t in self._trials):
+            raise UserError("Every trial diverged. Search lower learning rates.")
+        write_text(search.recipe, self._base.with_settings(search.best.settings).to_toml())
+        return search
