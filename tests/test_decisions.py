@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import keras
 import numpy as np
 import pytest
 from hypothesis import given
@@ -56,21 +57,28 @@ def test_every_recipe_fits_a_temperature_that_the_model_itself_applies(trained):
     np.testing.assert_allclose(trained(FAMILIAR), softmax(logits / temperature, 1), atol=1e-5)
 
 
-@given(st.lists(st.floats(0.01, 1), min_size=3, max_size=3), st.floats(0.05, 0.95), st.booleans())
-def test_a_class_with_a_threshold_is_answered_exactly_when_it_reaches_it(
-    weights, threshold, strange
-):
-    found = np.float32([weights]) / np.float32(sum(weights))
-    outputs = OutputSpec(Classes.named(CLASSES), thresholds=(None, threshold, None))
-    (decision,) = np.asarray(outputs.decisions(found, np.float32([[2 * strange]])))
-    if found[0, 1] >= np.float32(threshold):
-        assert decision.tolist() == [0, 1, 0]
-    elif strange:
-        assert not decision.any()
-    else:
-        assert decision.sum() == 1 and found[0] @ decision == pytest.approx(
-            found[0, ::2].max(), abs=1e-6
-        )
+@given(
+    st.lists(st.integers(1, 100), min_size=4, max_size=4, unique=True),
+    st.lists(st.none() | st.floats(0.02, 0.95), min_size=4, max_size=4),
+    st.booleans(),
+    st.booleans(),
+)
+def test_the_rule_for_answers_in_arrays_and_in_graphs(weights, thresholds, has_normal, strange):
+    shares = np.float32(weights) / np.float32(sum(weights))
+    normal = 0 if has_normal and thresholds[0] else None
+    reached = [n for n, t in enumerate(thresholds) if t and shares[n] >= np.float32(t)]
+    promoted = [n for n in reached if n != normal]
+    allowed = [] if strange else [n for n in range(4) if n != normal or n in reached]
+    expected = sorted(promoted or allowed, key=shares.__getitem__)[-1:]
+    outputs = OutputSpec(Classes.named("abcd"), thresholds=tuple(thresholds), normal=normal)
+    for ops in (np, keras.ops):
+        (decision,) = np.asarray(outputs.decisions(shares[None], np.float32([[2 * strange]]), ops))
+        assert decision.tolist() == [n in expected for n in range(4)]
+
+
+def test_a_defect_that_misses_its_threshold_is_not_passed_as_good():
+    outputs = OutputSpec(Classes.named(["Blowhole", "Crack", "Free"]), thresholds=(0.7, 0.5, None))
+    assert outputs.decisions(np.float32([[0.6, 0.39, 0.01]]), None).tolist() == [[1, 0, 0]]
 
 
 def test_a_threshold_keeps_its_recall_on_new_examples_and_says_when_there_are_too_few():
@@ -105,7 +113,7 @@ def test_strange_images_get_no_answer_but_keep_their_top_in_any_protocol(protoco
 
 
 def test_the_summary_is_no_list_of_embeddings(solved_run):
-    assert output_spec(kc.load_model(solved_run)).familiarity.directions.shape[1] == 48 // 4
+    assert output_spec(kc.load_model(solved_run)).novelty_detector.directions.shape[1] == 48 // 4
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
-"""What a model's outputs mean, and how they become probabilities and decisions.
+"""What a model's outputs mean, and how they become decisions.
 
-The functions take NumPy arrays or tensors, so `predict` and every export run the same code.
+`ops` is NumPy for arrays and `keras.ops` for tensors, so `predict` and every export run the
+same code.
 """
 
 import base64
@@ -9,7 +10,6 @@ from enum import StrEnum
 from typing import Any, Self
 
 import numpy as np
-from keras import ops
 
 from keras_convnets.core.specs import Classes
 
@@ -24,18 +24,18 @@ class Kind(StrEnum):
     SEVERAL_LABELS = "several labels"  # a score for each class, and a sigmoid for each
 
 
-def probabilities(logits: Array, kind: Kind) -> Array:
+def to_probabilities(logits: np.ndarray, kind: Kind) -> np.ndarray:
     """From (batch, scores) to (batch, classes)."""
+    from scipy import special  # slow to import, and most exports give probabilities themselves
+
     if kind is Kind.ONE_CLASS:
-        return ops.softmax(logits)
-    if kind is Kind.YES_OR_NO:
-        logits = ops.concatenate([-logits, logits], -1)
-    return ops.sigmoid(logits)
+        return special.softmax(logits, -1)
+    return special.expit(np.hstack([-logits, logits]) if kind is Kind.YES_OR_NO else logits)
 
 
 @dataclass(frozen=True, eq=False)
-class Familiarity:
-    """A summary of the training images: the flat subspace that their embeddings lie near.
+class NoveltyDetector:
+    """Measures how far an embedding lies from the principal subspace of the training images'.
 
     It holds no image, and no single image's embedding.
     """
@@ -46,23 +46,23 @@ class Familiarity:
     directions: np.ndarray  # (features, rank)
     limits: np.ndarray  # (classes,): the greatest familiar distance, by the likeliest class
 
-    def features(self, embeddings: Array) -> Array:
+    def features(self, embeddings: Array, ops: Any = np) -> Array:
         x = embeddings[:, self.first_feature :]
         if not self.normalize:
             return x
         sizes = ops.abs(x) + 1e-12
-        return x * ops.rsqrt(sizes * ops.sum(sizes, 1, keepdims=True))
+        return x / ops.sqrt(sizes * ops.sum(sizes, 1, keepdims=True))
 
-    def distances(self, embeddings: Array) -> Array:
+    def distances(self, embeddings: Array, ops: Any = np) -> Array:
         """(batch, 1): how far each embedding is from the subspace."""
-        x = ops.subtract(self.features(embeddings), self.mean)
+        x = ops.subtract(self.features(embeddings, ops), self.mean)
         residual = x - ops.matmul(ops.matmul(x, self.directions), self.directions.T)
         return ops.sqrt(ops.sum(residual * residual, 1, keepdims=True))
 
-    def novelty(self, embeddings: Array, probabilities: Array) -> Array:
+    def novelty(self, embeddings: Array, probabilities: Array, ops: Any = np) -> Array:
         """(batch, 1): the distance over its limit. Above 1, an image is unfamiliar."""
-        limits = ops.sum(_largest(probabilities) * self.limits, 1, keepdims=True)
-        return self.distances(embeddings) / limits
+        limits = ops.sum(_one_hot_argmax(probabilities, ops) * self.limits, 1, keepdims=True)
+        return self.distances(embeddings, ops) / limits
 
     def to_config(self) -> dict[str, Any]:
         packed = np.vstack([self.mean, self.directions.T]).astype("<f2")
@@ -90,7 +90,11 @@ class OutputSpec:
     kind: Kind = Kind.ONE_CLASS
     temperature: float = 1.0  # the output layer divides its scores by this
     thresholds: tuple[float | None, ...] = ()  # by class; empty if no class has one
-    familiarity: Familiarity | None = None
+    # What each threshold was fitted for, as (class, recall). The recall at `normal` is that of
+    # all the other classes together.
+    recalls: tuple[tuple[int, float], ...] = ()
+    normal: int | None = None  # the class that is answered only from its threshold on
+    novelty_detector: NoveltyDetector | None = None
     run_id: str | None = None  # names the run that trained the model, and reveals nothing of it
 
     @property
@@ -101,25 +105,27 @@ class OutputSpec:
         stored = self.thresholds[number] if self.thresholds else None
         return DEFAULT_LABEL_THRESHOLD if stored is None and self.several_labels else stored
 
-    def decisions(self, probabilities: Array, novelty: Array | None) -> Array:
-        """(batch, classes): 1 for each class that is answered, and 0 for the others.
+    def decisions(self, probabilities: Array, novelty: Array | None, ops: Any = np) -> Array:
+        """(batch, classes) float32: 1 for each class that is answered, and 0 for the others.
 
-        With one class for each image, a class that has a threshold is answered exactly when it
-        reaches it, even for an unfamiliar image, so that its promised recall holds. Otherwise
-        the answer is the likeliest of the other classes, or none if `novelty` is above 1.
+        With one class for each image, the answer is the likeliest of the classes that reach their
+        thresholds, even for an unfamiliar image. If none does, it is the likeliest class, or none
+        if `novelty` is above 1. The `normal` class's threshold works the other way: reaching it
+        earns nothing, and missing it rules the class out.
         """
-        familiar = 1.0 if novelty is None else ops.cast(ops.less_equal(novelty, 1.0), "float32")
+        familiar = 1.0 if novelty is None else ops.array(ops.less_equal(novelty, 1.0), "float32")
         if not (self.thresholds or self.several_labels):
-            return _largest(probabilities) * familiar
-        thresholds = [self.threshold_of(number) for number in range(len(self.classes))]
-        is_free = np.array([value is None for value in thresholds], np.float32)
+            return _one_hot_argmax(probabilities, ops) * familiar
+        thresholds = map(self.threshold_of, range(len(self.classes)))
         needed = np.array([2 if value is None else value for value in thresholds], np.float32)
-        reached = ops.cast(ops.greater_equal(probabilities, needed), "float32")
+        reached = ops.array(ops.greater_equal(probabilities, needed), "float32")
         if self.several_labels:
             return reached * familiar
-        # Any class that reached its threshold outranks the free ones, and those outrank the rest.
-        chosen = _largest(ops.add(probabilities, 4 * reached + 2 * is_free))
-        return chosen * ops.maximum(reached, familiar)
+        is_normal = (np.arange(len(needed)) == self.normal).astype(np.float32)
+        # 1 for a class that its threshold promotes, and -1 for one that it rules out.
+        rank = ops.subtract(reached, is_normal)
+        chosen = _one_hot_argmax(ops.add(probabilities, 2 * rank), ops)
+        return chosen * ops.maximum(rank, familiar)
 
     def to_config(self) -> dict[str, Any]:
         """Everything but the classes, which have keys of their own in each format."""
@@ -127,30 +133,34 @@ class OutputSpec:
             "kind": self.kind.value,
             "temperature": self.temperature,
             "thresholds": list(self.thresholds),
-            "familiarity": self.familiarity.to_config() if self.familiarity else None,
+            "recalls": [list(pair) for pair in self.recalls],
+            "normal": self.normal,
+            "familiarity": self.novelty_detector and self.novelty_detector.to_config(),
             "run_id": self.run_id,
         }
 
     @classmethod
     def from_config(cls, classes: Classes, config: dict[str, Any]) -> Self:
-        summary = config["familiarity"]
+        detector = config["familiarity"]
         return cls(
             classes,
             Kind(config["kind"]),
             config["temperature"],
             tuple(config["thresholds"]),
-            Familiarity.from_config(summary) if summary else None,
+            tuple(map(tuple, config.get("recalls", ()))),  # format 2 has neither of these two
+            config.get("normal"),
+            NoveltyDetector.from_config(detector) if detector else None,
             config["run_id"],
         )
 
 
-def _largest(values: Array) -> Array:
+def _one_hot_argmax(values: Array, ops: Any) -> Array:
     """A float32 one-hot row for each row's first largest value.
 
     Keras' argmax uses bit operations that neither TFLite nor ONNX can take.
     """
 
     def is_largest(x: Array) -> Array:
-        return ops.cast(ops.greater_equal(x, ops.max(x, 1, keepdims=True)), "float32")
+        return ops.array(ops.greater_equal(x, ops.max(x, 1, keepdims=True)), "float32")
 
     return is_largest(is_largest(values) * np.arange(values.shape[-1], 0, -1, dtype="float32"))

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from keras_convnets.core.errors import UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PAPER_CROP = 224
 PAPER_RESIZE = 256
 FULL_16_BIT = 65535

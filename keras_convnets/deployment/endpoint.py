@@ -20,9 +20,9 @@ def output_names(model: keras.Model) -> list[str]:
     """In the file's order. A model that only ever answers its likeliest class has one output."""
     outputs, is_map = output_spec(model), len(model.outputs[0].shape) == 4
     names = ["score_map" if is_map else "probabilities"]
-    if not is_map and (outputs.familiarity or outputs.thresholds or outputs.several_labels):
+    if not is_map and (outputs.novelty_detector or outputs.thresholds or outputs.several_labels):
         names.append("decision")
-    if outputs.familiarity:
+    if outputs.novelty_detector:
         names.append("novelty")
     return names
 
@@ -39,7 +39,9 @@ def endpoint(model: keras.Model, weights_as_inputs: Sequence[keras.Variable] = (
         results = {
             "score_map": found[Output.LOGITS],
             "probabilities": probabilities,
-            "decision": outputs.decisions(probabilities, novelty if outputs.familiarity else None),
+            "decision": outputs.decisions(
+                probabilities, novelty if outputs.novelty_detector else None, keras.ops
+            ),
             "novelty": novelty,
         }
         return {name: results[name] for name in names}

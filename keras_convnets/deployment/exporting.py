@@ -110,7 +110,7 @@ def _manifest(models: Sequence[keras.Model], protocol: Protocol, quantize: str |
         protocol,
         quantize or "float32",
         len(models),
-        judges_novelty=any(member.familiarity for member in members),
+        judges_novelty=any(member.novelty_detector for member in members),
     )
 
 

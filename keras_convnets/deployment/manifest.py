@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from keras_convnets.core.outputs import OutputSpec, probabilities
+from keras_convnets.core.outputs import OutputSpec, to_probabilities
 from keras_convnets.core.specs import FORMAT_VERSION, Classes, ImageSpec, require_known_format
 from keras_convnets.inference.predictors import Predictor, Scores
 from keras_convnets.inference.protocols import Protocol
@@ -32,7 +32,7 @@ class Manifest:
                 "classes": self.outputs.classes.names,
                 "labels": self.outputs.classes.labels,
                 # The summary of the training data is in the graph already.
-                "meaning": replace(self.outputs, familiarity=None).to_config(),
+                "meaning": replace(self.outputs, novelty_detector=None).to_config(),
                 "judges_novelty": self.judges_novelty,
                 "protocol": self.protocol.name,
                 "scales": self.protocol.scales,
@@ -73,5 +73,5 @@ class ExportPredictor(Predictor):
         novelty = found.get("novelty", np.zeros((len(crops), 1), np.float32))
         if "score_map" in found:
             logits = found["score_map"].mean((1, 2))
-            return Scores(np.asarray(probabilities(logits, self.outputs.kind)), novelty)
+            return Scores(to_probabilities(logits, self.outputs.kind), novelty)
         return Scores(found["probabilities"], novelty)

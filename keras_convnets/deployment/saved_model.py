@@ -71,7 +71,7 @@ def _response(
 ) -> dict[str, tf.Tensor]:
     """What both signatures return. A refused image gets zeros and empty texts."""
     fine = (errors == "")[:, None]
-    decision = tf.where(fine, outputs.decisions(probabilities, novelty), 0.0)
+    decision = tf.where(fine, outputs.decisions(probabilities, novelty, keras.ops), 0.0)
     probabilities = tf.where(fine, probabilities, 0.0)
     scores, best = tf.math.top_k(probabilities, min(_TOP, len(outputs.classes)))
     names, labels = _texts(outputs.classes.names), _texts(outputs.classes.labels)
@@ -99,7 +99,7 @@ def write_saved_model(
     models = [model for model, _ in members]
     graphs = [ProtocolGraph(model, protocol) for model, protocol in members]
     orders = class_orders([(m.name, g.outputs) for m, g in zip(models, graphs, strict=True)])
-    judges = max(1, sum(graph.outputs.familiarity is not None for graph in graphs))
+    judges = max(1, sum(graph.outputs.novelty_detector is not None for graph in graphs))
 
     def run(batch: tf.Tensor, decoders: Sequence[Decoder]) -> dict[str, tf.Tensor]:
         total, total_novelty, errors = 0.0, 0.0, tf.fill(tf.shape(batch)[:1], "")

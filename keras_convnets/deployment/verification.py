@@ -130,7 +130,7 @@ def check_decisions(exported: ExportPredictor, model: keras.Model, crops: np.nda
     """The export must decide by its own scores as `predict` does, and see the same novelty."""
     found = exported.raw_outputs(crops)
     if "decision" in found:
-        decided = np.asarray(exported.outputs.decisions(*exported.run(crops)))
+        decided = exported.outputs.decisions(*exported.run(crops))
         if not np.array_equal(found["decision"], decided):
             raise UserError("The export's decisions do not follow its scores, so it was not kept.")
     if exported.judges_novelty and exported.precision == "float32":

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from keras_convnets.core.outputs import Familiarity
+from keras_convnets.core.outputs import NoveltyDetector
 from keras_convnets.data.classes import Targets, indicators
 from keras_convnets.data.splitting import rarest_classes
 
@@ -28,7 +28,7 @@ def sample_rows(targets: Targets) -> np.ndarray:
     return np.sort(order[np.argsort(place_in_class, kind="stable")[:_SAMPLED_IMAGES]])
 
 
-def _subspace(template: Familiarity, features: np.ndarray) -> Familiarity:
+def _subspace(template: NoveltyDetector, features: np.ndarray) -> NoveltyDetector:
     """The mean and the first principal directions, rounded as a saved model will have them."""
     from scipy import linalg
 
@@ -61,7 +61,7 @@ def summarise(
     counts: np.ndarray,
     first_feature: int | None,
     unsure: float,
-) -> tuple[Familiarity | None, np.ndarray]:
+) -> tuple[NoveltyDetector | None, np.ndarray]:
     """Return the summary, and each image's distance from one that was made without its group.
 
     Args:
@@ -75,7 +75,7 @@ def summarise(
     if not unsure or len(embeddings) < _LEAST_IMAGES or len(set(folds)) < _FOLDS:
         return None, np.zeros(len(embeddings), np.float32)
     empty = np.empty(0, np.float32)
-    template = Familiarity(0, first_feature is None, empty, empty, empty)
+    template = NoveltyDetector(0, first_feature is None, empty, empty, empty)
     features, distances = (
         np.asarray(template.features(embeddings)),
         np.empty(len(folds), np.float32),
@@ -94,7 +94,7 @@ def summarise(
     return replace(summary, first_feature=first_feature or 0, limits=limits), distances
 
 
-def widened(summary: Familiarity, held_out: np.ndarray, unsure: float) -> Familiarity:
+def widened(summary: NoveltyDetector, held_out: np.ndarray, unsure: float) -> NoveltyDetector:
     """Allow for held-out embeddings, which lie further out than those a network was trained on."""
     if len(held_out) < 2:
         return summary
@@ -104,7 +104,7 @@ def widened(summary: Familiarity, held_out: np.ndarray, unsure: float) -> Famili
 
 
 def novelty_of(
-    summary: Familiarity | None, embeddings: np.ndarray, probabilities: np.ndarray
+    summary: NoveltyDetector | None, embeddings: np.ndarray, probabilities: np.ndarray
 ) -> np.ndarray:
     """(images, 1), for embeddings that already start at the summary's first feature."""
     if summary is None or not len(embeddings):

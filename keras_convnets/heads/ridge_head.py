@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from keras_convnets.core.outputs import OutputSpec, probabilities
+from keras_convnets.core.outputs import OutputSpec, to_probabilities
 from keras_convnets.data.classes import Targets, indicators
 from keras_convnets.heads import ridge
 from keras_convnets.heads.calibration import fit_logits, fit_temperature, image_weights
@@ -130,7 +130,7 @@ class HeadSolver:
         for held in (self._folds == fold for fold in np.unique(self._folds)):
             others = ~held if (self.testable & ~held).any() else held
             logits[held] = self.out_of_fold_logits(self.choose(others))[held]
-        return np.asarray(probabilities(logits, self._kind))
+        return np.asarray(to_probabilities(logits, self._kind))
 
     def layer_weights(self, settings: Settings, images: np.ndarray) -> list[np.ndarray]:
         """The output layer's kernel and bias, solved on the images in this mask."""

@@ -54,13 +54,21 @@ def joint_outputs(members: Sequence[OutputSpec], orders: Sequence[np.ndarray]) -
     """What the mean of the members' probabilities means. Their thresholds are averaged too."""
     if len(members) == 1:
         return members[0]
-    thresholds = []
-    for numbers in zip(*orders, strict=True):
-        own = [m.threshold_of(number) for m, number in zip(members, numbers, strict=True)]
+    pairs = list(zip(members, (order.tolist() for order in orders), strict=True))
+    normals = {order.index(m.normal) for m, order in pairs if m.normal is not None}
+    if len(normals) > 1:
+        raise UserError("The models have different `normal` classes, so they cannot be joined.")
+    normal, thresholds = next(iter(normals), None), []
+    for number in range(len(members[0].classes)):
+        own = [
+            member.threshold_of(order[number])
+            for member, order in pairs
+            if number != normal or member.normal is not None
+        ]
         given = [value for value in own if value is not None]
         thresholds.append(sum(given) / len(given) if given else None)
     kept = tuple(thresholds) if any(value is not None for value in thresholds) else ()
-    return OutputSpec(members[0].classes, members[0].kind, thresholds=kept)
+    return OutputSpec(members[0].classes, members[0].kind, thresholds=kept, normal=normal)
 
 
 class Result(NamedTuple):
@@ -169,14 +177,12 @@ class Ensemble:
             started = time.perf_counter()
             scores = member.score([views[index] for views in images])
             self.costs[index].seconds += time.perf_counter() - started
-            decisions = np.asarray(member.outputs.decisions(*scores))
+            decisions = member.outputs.decisions(*scores)
             rows.append((scores.probabilities[:, order], decisions[:, order], scores.novelty))
         if len(members) > 1:
             judges = [row[2] for row, m in zip(rows, members, strict=True) if m.judges_novelty]
             mean = Scores(np.mean([row[0] for row in rows], 0), np.mean(judges or [rows[0][2]], 0))
-            rows.append(
-                (mean.probabilities, np.asarray(self.outputs.decisions(*mean)), mean.novelty)
-            )
+            rows.append((mean.probabilities, self.outputs.decisions(*mean), mean.novelty))
         probabilities, decisions, novelty = (np.stack(x, 1) for x in zip(*rows, strict=True))
         yield from map(Result, probabilities, decisions > 0, novelty[..., 0])
 

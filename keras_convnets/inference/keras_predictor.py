@@ -53,7 +53,7 @@ class KerasPredictor(Predictor):
         self.model, self.name, self.precision = main_path(model), model.name, precision
         self.spec, self.outputs = image_spec(self.model), output_spec(self.model)
         self.default_protocol = Protocol(self.spec.protocol)
-        self.judges_novelty = self.outputs.familiarity is not None
+        self.judges_novelty = self.outputs.novelty_detector is not None
         self._copies = _Derived(model.weights)
         # Checking VGG's dense layers too would take a fifth of one image's time.
         frozen = (x for x in all_layers(model) if isinstance(x, keras.layers.Conv2D | BatchNorm))

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from keras_convnets.core.errors import UserError
-from keras_convnets.core.outputs import OutputSpec, probabilities
+from keras_convnets.core.outputs import OutputSpec, to_probabilities
 from keras_convnets.core.parallel import chunks
 from keras_convnets.core.specs import PAPER_CROP, ImageSpec
 from keras_convnets.data.images.geometry import own_view
@@ -83,6 +83,7 @@ class Predictor:
             "precision": self.precision,
             "temperature": outputs.temperature,
             "thresholds": {name: value for name, value in by_class if value is not None},
+            "normal": None if outputs.normal is None else outputs.classes.names[outputs.normal],
             "can_be_unsure": self.judges_novelty,
         }
 
@@ -114,7 +115,7 @@ class Predictor:
 
     def _dense_probabilities(self, wholes: list[list[np.ndarray]]) -> np.ndarray:
         logits = [mean_over_map(maps) for maps in maps_of_wholes(self.score_map, wholes)]
-        return np.mean(probabilities(np.array(logits), self.outputs.kind), 0)
+        return np.mean(to_probabilities(np.array(logits), self.outputs.kind), 0)
 
 
 def in_batches(

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_convnets.core.errors import UserError, suggest
-from keras_convnets.core.outputs import Kind, probabilities
+from keras_convnets.core.outputs import Kind
 from keras_convnets.models.description import ending_of, output_spec
 from keras_convnets.models.graph import Call, Rule, all_layers, walk
 from keras_convnets.models.layers.backend import require_tensorflow
@@ -128,15 +128,16 @@ class Runner:
         if Output.LOGITS not in found:
             found[Output.LOGITS] = output if self._ending.gives_logits else _logits_of(output, kind)
         found[Output.LOGITS] = tf.cast(found[Output.LOGITS], tf.float32)
-        found[Output.PROBABILITIES] = probabilities(_as_rows(found[Output.LOGITS]), kind)
+        found[Output.PROBABILITIES] = _probabilities_of(_as_rows(found[Output.LOGITS]), kind)
         if Output.NOVELTY in self._wanted:
             found[Output.NOVELTY] = self._novelty(found)
 
     def _novelty(self, found: dict[str, tf.Tensor]) -> tf.Tensor:
-        if self._outputs.familiarity is None:
+        if self._outputs.novelty_detector is None:
             return 0 * found[Output.PROBABILITIES][:, :1]
         embedding = _as_rows(tf.cast(found[Output.EMBEDDING], tf.float32))
-        return self._outputs.familiarity.novelty(embedding, found[Output.PROBABILITIES])
+        detector = self._outputs.novelty_detector
+        return detector.novelty(embedding, found[Output.PROBABILITIES], keras.ops)
 
 
 def pixels_as_floats(x: tf.Tensor) -> tf.Tensor:
@@ -145,6 +146,12 @@ def pixels_as_floats(x: tf.Tensor) -> tf.Tensor:
 
 def _as_rows(values: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(values, (1, 2)) if values.shape.rank == 4 else values
+
+
+def _probabilities_of(logits: tf.Tensor, kind: Kind) -> tf.Tensor:
+    if kind is Kind.ONE_CLASS:
+        return tf.nn.softmax(logits)
+    return tf.sigmoid(tf.concat([-logits, logits], -1) if kind is Kind.YES_OR_NO else logits)
 
 
 def _logits_of(output: tf.Tensor, kind: Kind) -> tf.Tensor:

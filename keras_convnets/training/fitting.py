@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_convnets.core.console import note
 from keras_convnets.core.errors import UserError
-from keras_convnets.core.outputs import probabilities
+from keras_convnets.core.outputs import to_probabilities
 from keras_convnets.data.classes import indicators
 from keras_convnets.data.split import Role, Split
 from keras_convnets.heads.calibration import fit_temperature, image_weights
@@ -94,7 +94,7 @@ class Fitting:
             return False
         was_asked_for = bool(self._callbacks) or job.recipe.steps is None
         outputs, logits = job.network.outputs, head.out_of_fold_logits[rows]
-        answers = np.asarray(outputs.decisions(probabilities(logits, outputs.kind), None))
+        answers = np.asarray(outputs.decisions(to_probabilities(logits, outputs.kind), None))
         truth = indicators(job.data.train.targets[rows], len(outputs.classes))
         mistakes = job.replicas.all_values(int((answers != truth).any(1).sum()))[0]
         if mistakes < _LEAST_MISTAKES and not was_asked_for:

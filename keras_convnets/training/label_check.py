@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from keras_convnets.core.outputs import probabilities
+from keras_convnets.core.outputs import to_probabilities
 from keras_convnets.data.checking import Suspect
 from keras_convnets.data.classes import class_key
 from keras_convnets.data.examples import TRAIN, DataSet
@@ -45,7 +45,7 @@ def check_labels(
     head = SolvedHead(job, embed(job), Split(train.digests, groups, np.zeros(len(train)), folds))
 
     logits = head.out_of_fold_logits
-    found = np.asarray(probabilities(logits, job.network.outputs.kind))
+    found = np.asarray(to_probabilities(logits, job.network.outputs.kind))
     novelty = head.novelty(np.arange(len(train)), found)[:, 0]
     far = np.argsort(-novelty, kind="stable")[: (novelty > _OUTLIER_NOVELTY).sum()]
     suspects = ranked_suspects(train, logits, head.testable, job.data.classes.names)

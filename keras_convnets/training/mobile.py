@@ -11,7 +11,7 @@ import numpy as np
 from keras_convnets.core.architectures import ARCHITECTURES
 from keras_convnets.core.console import note
 from keras_convnets.core.errors import UserError
-from keras_convnets.core.outputs import probabilities
+from keras_convnets.core.outputs import to_probabilities
 from keras_convnets.data.classes import indicators
 from keras_convnets.data.split import Split
 from keras_convnets.data.training_set import TrainingSet
@@ -120,7 +120,7 @@ class Shrinking:
     def _tried(self, settings: Settings, work: float) -> Choice:
         job = self.job_for({**settings, "views": 1, "freeze": "backbone"})
         head, outputs = SolvedHead(job, embed(job), self.split), job.network.outputs
-        found = np.asarray(probabilities(head.out_of_fold_logits, outputs.kind))
+        found = np.asarray(to_probabilities(head.out_of_fold_logits, outputs.kind))
         errors = abs(found - indicators(job.data.train.targets, len(outputs.classes)))
         doubts = errors.mean(1) if outputs.several_labels else errors.sum(1) / 2
         choice = Choice(settings, int8_megabytes(job.network), work, found, doubts)

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from keras_convnets.core.architectures import OUTPUT_LAYER
-from keras_convnets.core.outputs import Familiarity, probabilities
+from keras_convnets.core.outputs import NoveltyDetector, to_probabilities
 from keras_convnets.data.classes import class_counts
 from keras_convnets.data.split import Role, Split
 from keras_convnets.features.embedding import Embeddings
@@ -88,7 +88,7 @@ class SolvedHead:
         return len(self._targets) + np.arange(len(self._job.data.validation))
 
     @cached_property
-    def _summary(self) -> tuple[Familiarity | None, np.ndarray, np.ndarray]:
+    def _summary(self) -> tuple[NoveltyDetector | None, np.ndarray, np.ndarray]:
         """The summary, the rows that it was made from, and their out-of-fold distances."""
         rows, first = familiarity.sample_rows(self._targets), self._features.first_of_last_stage
         summary, distances = familiarity.summarise(
@@ -126,9 +126,9 @@ class SolvedHead:
             [self._features(0, part) @ kernel + bias for part in in_chunks(images)]
         )
         on_validation = np.asarray(
-            probabilities(logits / np.float32(settings.temperature), outputs.kind)
+            to_probabilities(logits / np.float32(settings.temperature), outputs.kind)
         )
-        on_folds = np.asarray(probabilities(self.out_of_fold_logits[rows], outputs.kind))
+        on_folds = np.asarray(to_probabilities(self.out_of_fold_logits[rows], outputs.kind))
         novelty = self.novelty(rows, on_folds)
         scores = RunScores(
             tuning=ScoredRows(rows, on_folds, novelty),
@@ -138,5 +138,7 @@ class SolvedHead:
             ),
             out_of_fold=True,
         )
-        outputs = replace(outputs, temperature=settings.temperature, familiarity=self._summary[0])
+        outputs = replace(
+            outputs, temperature=settings.temperature, novelty_detector=self._summary[0]
+        )
         return Outcome("solved head", outputs, scores)

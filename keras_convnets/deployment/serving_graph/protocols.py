@@ -64,7 +64,7 @@ class ProtocolGraph:
         return tf.map_fn(each, batch, fn_output_signature=rows, parallel_iterations=1)
 
     def _novelty(self, image: tf.Tensor) -> tf.Tensor:
-        if self.outputs.familiarity is None:
+        if self.outputs.novelty_detector is None:
             return tf.zeros(1)
         return self._on_one(self._single_view(image, Protocol(self.spec.protocol)))[1]
 

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_convnets.core.array_store import ArrayStore
-from keras_convnets.core.outputs import probabilities
+from keras_convnets.core.outputs import to_probabilities
 from keras_convnets.data.classes import class_counts
 from keras_convnets.data.split import Role, Split
 from keras_convnets.heads import novelty
@@ -104,12 +104,15 @@ def stepped_outcome(
             recipe.unsure,
         )
         outputs = replace(
-            outputs, familiarity=summary and novelty.widened(summary, embeddings, recipe.unsure)
+            outputs,
+            novelty_detector=summary and novelty.widened(summary, embeddings, recipe.unsure),
         )
 
     def scored(rows: np.ndarray, logits: np.ndarray, embeddings: np.ndarray) -> ScoredRows:
-        found = np.asarray(probabilities(logits / np.float32(outputs.temperature), outputs.kind))
-        return ScoredRows(rows, found, novelty.novelty_of(outputs.familiarity, embeddings, found))
+        found = np.asarray(to_probabilities(logits / np.float32(outputs.temperature), outputs.kind))
+        return ScoredRows(
+            rows, found, novelty.novelty_of(outputs.novelty_detector, embeddings, found)
+        )
 
     on_tuning = scored(split.rows(Role.TUNING), *tuning)
     nothing = on_tuning.where(np.empty(0, int))
