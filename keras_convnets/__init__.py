@@ -12,15 +12,10 @@ from keras_convnets.models.vgg import VGG, VGG11, VGG13, VGG16, VGG19, preinitia
 
 if TYPE_CHECKING:
     from keras_convnets.api.check import check
-    from keras_convnets.api.functions import (
-        compare,
-        evaluate,
-        explain,
-        export,
-        extract_features,
-        predict,
-    )
+    from keras_convnets.api.evaluation import compare, evaluate
+    from keras_convnets.api.export import export
     from keras_convnets.api.opening import load_model, open_predictor
+    from keras_convnets.api.prediction import explain, extract_features, predict
     from keras_convnets.data.images.decoding import read_image
     from keras_convnets.training.train import train
     from keras_convnets.training.tuning.search import tune
@@ -30,14 +25,14 @@ __version__ = "0.2.0"
 # Imported on first use, so that the builders need neither TensorFlow nor the image libraries.
 _LAZY = {
     "check": "api.check",
-    "compare": "api.functions",
-    "evaluate": "api.functions",
-    "explain": "api.functions",
-    "export": "api.functions",
-    "extract_features": "api.functions",
+    "compare": "api.evaluation",
+    "evaluate": "api.evaluation",
+    "explain": "api.prediction",
+    "export": "api.export",
+    "extract_features": "api.prediction",
     "load_model": "api.opening",
     "open_predictor": "api.opening",
-    "predict": "api.functions",
+    "predict": "api.prediction",
     "read_image": "data.images.decoding",
     "train": "training.train",
     "tune": "training.tuning.search",

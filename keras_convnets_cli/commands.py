@@ -166,7 +166,7 @@ def predict(
         sort_into: A folder in which to copy each file into the folder of its answer.
     """
     _, show = _start()
-    from keras_convnets.api.functions import stream_predictions
+    from keras_convnets.api.prediction import stream_predictions
 
     results = stream_predictions(
         model, images, protocol, _scales(scales), top, precision, csv, sort_into

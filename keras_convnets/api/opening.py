@@ -10,14 +10,11 @@ import keras
 from keras_convnets.core.errors import UserError, suggest
 from keras_convnets.core.files import PathLike
 from keras_convnets.deployment.formats import format_of_existing
-from keras_convnets.evaluation.selection import Candidate
 from keras_convnets.inference.keras_predictor import predictor_for
 from keras_convnets.inference.predictors import Predictor
 from keras_convnets.models.model_files import OPENED_FROM, RUN_MODEL_FILE, read_keras_model
 from keras_convnets.models.pretrained.catalog import WEIGHT_SETS, find_weight_set
 from keras_convnets.models.registry import BUILDERS
-from keras_convnets.runs.folder import find_run, read_record
-from keras_convnets.runs.provenance import RunMemory
 
 Model: TypeAlias = keras.Model | PathLike | Predictor
 Models: TypeAlias = Model | Sequence[Model]
@@ -69,17 +66,3 @@ def open_predictor(model: Model) -> Predictor:
     predictor = exported.open(Path(model)) if exported else predictor_for(load_model(model))
     predictor.name = str(model)
     return predictor
-
-
-def run_behind(model: Model, run_id: str | None) -> Path | None:
-    """The run folder that a model came from, even if it has since been copied or exported."""
-    folder = run_folder_of(model)
-    if run_id is None or (folder and read_record(folder).get("run_id") == run_id):
-        return folder
-    return find_run(run_id)
-
-
-def open_candidate(model: Model) -> Candidate:
-    predictor = open_predictor(model)
-    folder = run_behind(model, predictor.outputs.run_id)
-    return Candidate(predictor, RunMemory.load(folder) if folder else None)

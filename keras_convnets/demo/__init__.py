@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from keras_convnets.api.functions import evaluate, export, predict
+from keras_convnets.api.evaluation import evaluate
+from keras_convnets.api.export import export
+from keras_convnets.api.prediction import predict
 from keras_convnets.deployment.exporting import Export
 from keras_convnets.evaluation.report import Evaluation
 from keras_convnets.inference.prediction import Prediction

@@ -1,0 +1,69 @@
+"""`export`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from keras_convnets.api.opening import (
+    Models,
+    as_list,
+    load_model,
+)
+from keras_convnets.api.provenance import run_behind
+from keras_convnets.core.files import PathLike
+from keras_convnets.data.examples import TRAIN, DataSet, Example, LabelHint
+from keras_convnets.data.sources.folders import files_in, is_flat_folder
+from keras_convnets.data.sources.opening import Data, open_data
+from keras_convnets.deployment.exporting import DEFAULT_BUDGET, DEFAULT_FLOOR, Export, export_models
+from keras_convnets.inference.protocols import Protocol
+from keras_convnets.models.description import image_spec, output_spec
+from keras_convnets.runs.folder import read_record
+
+
+def export(
+    model: Models,
+    path: PathLike,
+    *,
+    quantize: str | None = None,
+    calibration: Data | None = None,
+    images: PathLike | None = None,
+    protocol: str | None = None,
+    scales: Sequence[int] | None = None,
+    compress: bool = False,
+    budget: float = DEFAULT_BUDGET,
+    min_agreement: float = DEFAULT_FLOOR,
+) -> Export:
+    """Write an export, check it in its own runtime, and only then move it into place.
+
+    Args:
+        model: A Keras model, a pretrained name, a `.keras` file or a run folder. For TF Serving,
+            a list of them is an ensemble.
+        path: A `.tflite` or `.onnx` file, or else a TF Serving base folder.
+        quantize: "float16" or "int8", for TFLite and ONNX.
+        calibration: Real images, for int8 and `compress`. By default the model's training data.
+        images: The folder of a calibration table's images.
+        protocol: Baked into a SavedModel. For ONNX, "dense" gives a score map of any size.
+        scales: The protocol's short sides.
+        compress: Whether to factorise VGG's dense layers.
+        budget: The points of top-1 accuracy that int8 and `compress` may cost together.
+        min_agreement: The share of images on which a lossy export must agree with the model.
+    """
+    models = [load_model(member) for member in as_list(model)]
+    outputs, chosen = output_spec(models[0]), None
+    if protocol or scales is not None:
+        chosen = Protocol.parse(protocol or image_spec(models[0]).protocol, scales)
+    if calibration is None and (compress or quantize == "int8"):
+        run = run_behind(models[0], outputs.run_id)
+        record = read_record(run) if run else {}
+        calibration, images = record.get("data"), record.get("images")
+    dataset = None
+    if isinstance(calibration, str | os.PathLike) and is_flat_folder(Path(calibration)):
+        dataset = DataSet(
+            str(calibration), {TRAIN: [Example(f, ()) for f in files_in(Path(calibration))]}
+        )
+    elif calibration is not None:  # its labels are optional, so a doubt about them is no error
+        hint = LabelHint(True, outputs.classes.names)
+        dataset = open_data(calibration, images=images, hint=hint)
+    return export_models(
+        models, Path(path), chosen, quantize, dataset, compress, budget, min_agreement
+    )
