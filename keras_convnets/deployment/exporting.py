@@ -28,7 +28,7 @@ from keras_convnets.deployment.saved_model import (
 from keras_convnets.deployment.tflite_format import write_tflite
 from keras_convnets.inference.ensemble import class_orders, joint_outputs
 from keras_convnets.inference.protocols import Protocol
-from keras_convnets.models.description import image_spec, output_spec
+from keras_convnets.models.description import image_spec, model_digest, output_spec
 from keras_convnets.models.graph import main_path
 from keras_convnets.models.layers.backend import require_tensorflow
 from keras_convnets.models.rewrites import for_inference, in_float32, to_fully_convolutional
@@ -111,6 +111,7 @@ def _manifest(models: Sequence[keras.Model], protocol: Protocol, quantize: str |
         quantize or "float32",
         len(models),
         judges_novelty=any(member.novelty_detector for member in members),
+        model_digest=model_digest(models[0]) if members[0].run_id and not members[1:] else None,
     )
 
 

@@ -23,6 +23,7 @@ class Manifest:
     precision: str
     members: int = 1
     judges_novelty: bool = False
+    model_digest: str | None = None  # of the one model that was exported, if it came from a run
 
     def to_json(self) -> str:
         return json.dumps(
@@ -38,6 +39,7 @@ class Manifest:
                 "scales": self.protocol.scales,
                 "precision": self.precision,
                 "members": self.members,
+                "model_digest": self.model_digest,
             }
         )
 
@@ -53,6 +55,7 @@ class Manifest:
             fields["precision"],
             fields["members"],
             fields.get("judges_novelty", False),
+            fields.get("model_digest"),
         )
 
 
@@ -62,7 +65,10 @@ class ExportPredictor(Predictor):
     def __init__(self, name: str, manifest: Manifest) -> None:
         self.name, self.spec, self.outputs = name, manifest.spec, manifest.outputs
         self.default_protocol, self.precision = manifest.protocol, manifest.precision
-        self.judges_novelty = manifest.judges_novelty
+        self.judges_novelty, self._digest = manifest.judges_novelty, manifest.model_digest
+
+    def digest(self) -> str | None:
+        return self._digest
 
     def raw_outputs(self, crops: np.ndarray) -> Mapping[str, np.ndarray]:
         """The export's own outputs for a uint8 batch, by their names."""

@@ -13,7 +13,13 @@ import tensorflow as tf
 
 from keras_convnets.inference.predictors import Predictor, Scores
 from keras_convnets.inference.protocols import Protocol
-from keras_convnets.models.description import ending_of, image_spec, output_spec, preprocessing_of
+from keras_convnets.models.description import (
+    ending_of,
+    image_spec,
+    model_digest,
+    output_spec,
+    preprocessing_of,
+)
 from keras_convnets.models.graph import Call, all_layers, main_path, walk
 from keras_convnets.models.layers.backend import Tensor
 from keras_convnets.models.layers.normalization import BatchNorm
@@ -68,6 +74,9 @@ class KerasPredictor(Predictor):
         """`load_weights` and `compile` may change what the graph holds as constants."""
         pairs = zip(self._records(), self._traced_records, strict=True)
         return model.loss is not self.model.loss or any(now is not then for now, then in pairs)
+
+    def digest(self) -> str:
+        return model_digest(self.model)
 
     def refresh(self) -> None:
         self._copies.forget_if_stale()

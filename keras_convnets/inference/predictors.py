@@ -65,6 +65,10 @@ class Predictor:
         """(batch, rows, columns, scores) logits, for uint8 images of any size."""
         raise UserError(f"{self.name} takes one input size. Export it with the protocol dense.")
 
+    def digest(self) -> str | None:
+        """`model_digest` of the model that this is, or was exported from, if that is known."""
+        raise NotImplementedError
+
     def refresh(self) -> None:
         """Called before each job, since a Keras model may have been trained after the last."""
 

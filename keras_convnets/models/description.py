@@ -1,16 +1,24 @@
 """Reading from a Keras model what its input is and what its outputs mean."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
+import numpy as np
 from keras import layers
 
 from keras_convnets.core.errors import UserError
 from keras_convnets.core.outputs import Kind, OutputSpec
 from keras_convnets.core.specs import Classes, ImageSpec
-from keras_convnets.models.graph import all_layers, layers_before, model_like, require_graph
+from keras_convnets.models.graph import (
+    all_layers,
+    layers_before,
+    main_path,
+    model_like,
+    require_graph,
+)
 from keras_convnets.models.layers.inputs import Preprocessing
 from keras_convnets.models.layers.scores import ClassNames, NamedOutput, naming_config
 
@@ -131,6 +139,17 @@ def output_spec(model: keras.Model) -> OutputSpec:
     numbered = Classes.named(range(model.outputs[0].shape[-1]))
     classes = numbered if ending.named is None else ending.named.classes
     return OutputSpec(_two_classes(classes) if kind is Kind.YES_OR_NO else classes, kind)
+
+
+def model_digest(model: keras.Model) -> str:
+    """A name for all that the probabilities depend on: weights, temperature and preprocessing."""
+    spec, temperature = image_spec(model), output_spec(model).temperature
+    settings = np.array([*spec.mean, *spec.std, *spec.crop, spec.white_level, temperature], "<f4")
+    digest = hashlib.sha256(settings.tobytes())
+    for layer in sorted(all_layers(main_path(model)), key=lambda layer: layer.name):
+        for weight in layer.weights:
+            digest.update(weight.numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def class_names(model: keras.Model) -> list[str]:
