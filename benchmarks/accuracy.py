@@ -12,7 +12,7 @@ from pathlib import Path
 
 import keras_convnets as kc
 from benchmarks.harness import command, time_once, worker
-from keras_convnets.runs.folder import read_record
+from keras_convnets.runs.record import read_record
 from keras_convnets.runtime.hardware import fastest_precision
 
 

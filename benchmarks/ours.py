@@ -81,4 +81,4 @@ def export(network: str, path: str, int8_on: str | None = None) -> None:
 
 def prepare_files(folder: str) -> None:
     recipe = load_recipe("small-images")
-    held_out_split(prepare(open_data(folder), recipe), recipe)
+    held_out_split(prepare(open_data(folder), recipe), recipe, np.empty(0, np.uint64))

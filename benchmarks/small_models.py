@@ -8,7 +8,7 @@ import numpy as np
 import keras_convnets as kc
 from benchmarks.harness import report, time_warm
 from benchmarks.warm import litert
-from keras_convnets.runs.folder import read_record
+from keras_convnets.runs.record import read_record
 
 
 def scores(data: Path, run: Path, recipe: str, weights: str) -> list[float]:

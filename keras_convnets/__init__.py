@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from keras_convnets.training.train import train
     from keras_convnets.training.tuning.search import tune
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that the builders need neither TensorFlow nor the image libraries.
 _LAZY = {

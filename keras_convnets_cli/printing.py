@@ -27,6 +27,8 @@ _UNWRAPPED_WIDTH = 400
 _SHOWN_TRIALS = 10
 _SHOWN_CLASSES = 20
 _SHOWN_FINDINGS = 20
+_ANSWERS = {"right": "Right", "wrong": "Wrong", "unsure": "Not sure"}
+_TOP_AND_ANSWERS = "Top-1 goes by the likeliest class; the rest by the answers that predict gives."
 
 
 def _line(text: object = "") -> None:
@@ -58,21 +60,42 @@ def _range(interval: Sequence[float]) -> str:
     return "{:.1%} to {:.1%}".format(*interval)
 
 
+def _counted(result: dict[str, Any]) -> str:
+    groups = f" in {result['groups']:,} groups" if result["groups"] < result["images"] else ""
+    return f"{result['images']:,} images{groups}"
+
+
+def _scores(result: dict[str, Any]) -> None:
+    if "map" in result:
+        _line(f"Mean average precision: {result['map']:.3f}; mean F1: {result['f1']:.2%}")
+        return
+    interval = _range(result["top1_interval"])
+    _line(f"Validation top-1: {result['top1']:.2%} ({interval} at 95%), by the likeliest class")
+    _line(
+        "Answers: {right:.2%} right, {wrong:.2%} wrong, {unsure:.2%} not sure".format(
+            **result["answers"]
+        )
+    )
+    _line(
+        f"Mean recall of the answers: {result['balanced']:.2%}; baseline: {result['baseline']:.2%}"
+    )
+
+
 def run(folder: Path) -> None:
-    from keras_convnets.runs.folder import REPORT_FILE, read_record
+    from keras_convnets.runs.record import REPORT_FILE, read_record
 
     result = read_record(folder).get("result")
     if result is None:  # this worker is not the one that writes
         return
-    _line(f"{result['model']}: scored on {result['images']:,} images from {result['data']}")
-    if "map" in result:
-        _line(f"Mean average precision: {result['map']:.3f}; mean F1: {result['f1']:.2%}")
-    else:
-        _line(f"Validation top-1: {result['top1']:.2%} ({_range(result['top1_interval'])} at 95%)")
-        _line(f"Mean recall: {result['balanced']:.2%}; baseline: {result['baseline']:.2%}")
+    for sentence in result["warnings"]:
+        _line(sentence)
+    if "images" in result:
+        _line(f"{result['model']}: scored on {_counted(result)} from {result['data']}")
+        _scores(result)
     for sentence in result["notes"] + result["thresholds"]:
         _line(sentence)
-    _line(f"Report: {folder / REPORT_FILE}")
+    if "images" in result:
+        _line(f"Report: {folder / REPORT_FILE}")
     _next(
         ["predict", "IMAGE", "-m", folder],
         ["export", "-m", folder, "-o", Path("saved_models", folder.resolve().name)],
@@ -139,7 +162,7 @@ def evaluation(result: "Evaluation", as_json: bool) -> None:
     if as_json:
         print(json.dumps(result.to_dict()))
         return
-    _line(f"{result.images:,} images from {result.data}")
+    _line(f"{_counted(result.to_dict())} from {result.data}")
     columns = {"Model": "{model}", "Protocol": "{protocol}"}
     if result.outputs.several_labels:
         columns |= {"mAP": "{map:.3f}", "Mean F1": "{f1:.2%}"}
@@ -149,17 +172,17 @@ def evaluation(result: "Evaluation", as_json: bool) -> None:
             "95% interval": "{top1_interval[0]:.1%} to {top1_interval[1]:.1%}",
         }
         columns |= {"Top-5": "{top5:.2%}"} if len(result.classes) > 5 else {}
-        columns |= {"Mean recall": "{balanced:.2%}", "Baseline": "{baseline:.2%}"}
-    columns |= {"Calibration error": "{calibration_error:.1%}", "Not sure": "{unsure:.1%}"}
+        columns |= {"Baseline": "{baseline:.2%}", "Mean recall": "{balanced:.2%}"}
+    columns |= {heading: f"{{answers[{key}]:.1%}}" for key, heading in _ANSWERS.items()}
+    columns["Calibration error"] = "{calibration_error:.1%}"
     rows = [{**row, "ms": 1000 * (row["seconds_per_image"] or 0)} for row in result.rows()]
     if rows[0]["views_per_image"] is not None:
         columns |= {"Views": "{views_per_image:.0f}", "ms/image": "{ms:.1f}"}
     _table(list(columns), ([form.format(**row) for form in columns.values()] for row in rows))
-    for row in result.thresholds():
-        _line(
-            "{class} from a probability of {threshold:.3g}: found {found} of {images}, with false "
-            "alarms on {false_alarms} of {other_images}".format(**row)
-        )
+    if not result.outputs.several_labels:
+        _line(_TOP_AND_ANSWERS)
+    for promise in result.promises():
+        _line(promise)
 
 
 def comparison(result: "Comparison", as_json: bool) -> None:
@@ -169,18 +192,27 @@ def comparison(result: "Comparison", as_json: bool) -> None:
     first, *others = result.models
     _line(f"{result.shared_images:,} images from {result.data}, in classes that every model has")
     _table(
-        ("Model", "Top-1", "95% interval", "Mean recall", f"Top-1 on all {result.images:,}"),
+        (
+            "Model",
+            *_ANSWERS.values(),
+            "Mean recall",
+            "Top-1",
+            "95% interval",
+            f"Top-1 on all {result.images:,}",
+        ),
         (
             (
                 m.model,
+                *(f"{m.answers[key]:.1%}" for key in _ANSWERS),
+                f"{m.balanced:.2%}",
                 f"{m.top1:.2%}",
                 _range(m.top1_interval),
-                f"{m.balanced:.2%}",
                 f"{m.top1_all_classes:.2%}",
             )
             for m in result.models
         ),
     )
+    _line(_TOP_AND_ANSWERS)
     for model in others:
         _line(f"{model.model} against {first.model}: {model.verdict} (p = {model.p_value:.2g})")
         for title, changes in (("Fixed", model.fixed), ("Broken", model.broken)):
@@ -217,6 +249,11 @@ def export(result: "Export", as_json: bool) -> None:
         _line(
             f"Top-1 lost, by {basis}: {100 * result.accuracy_lost:.1f} points "
             f"({low:.1f} to {high:.1f} at 95%)"
+        )
+    if result.estimated:
+        _line(
+            "The model learned from all these images, so agreement and loss are estimates: its "
+            "out-of-fold scores, moved as the export moves each image's."
         )
     if result.rank:
         _line(f"Dense layers factorised at rank {result.rank}")

@@ -65,6 +65,12 @@ def patterns(count, side):
     return np.stack([pattern(side, side, seed) for seed in range(count)])
 
 
+def textures(count, seed):
+    """Images that differ from each other, and have no classes."""
+    grids = np.random.default_rng(seed).integers(0, 256, (count, 8, 8, 3), np.uint8)
+    return np.stack([Image.fromarray(grid).resize((32, 32), Image.BICUBIC) for grid in grids])
+
+
 def shape_image(kind, rng, size=None):
     """A bright bar at the bottom, at the top or upright, or a frame, on any colours.
 

@@ -15,7 +15,6 @@ from keras_convnets.core.outputs import Kind, OutputSpec
 from keras_convnets.core.specs import Classes
 from keras_convnets.deployment.saved_model import encoded
 from keras_convnets.heads.calibration import fit_temperature
-from keras_convnets.heads.thresholds import with_thresholds
 from keras_convnets.models.description import output_spec
 from keras_convnets.training.fitting import Fitting
 from tests.support import (
@@ -79,28 +78,6 @@ def test_the_rule_for_answers_in_arrays_and_in_graphs(weights, thresholds, has_n
 def test_a_defect_that_misses_its_threshold_is_not_passed_as_good():
     outputs = OutputSpec(Classes.named(["Blowhole", "Crack", "Free"]), thresholds=(0.7, 0.5, None))
     assert outputs.decisions(np.float32([[0.6, 0.39, 0.01]]), None).tolist() == [[1, 0, 0]]
-
-
-def test_a_threshold_keeps_its_recall_on_new_examples_and_says_when_there_are_too_few():
-    rng, outputs = np.random.default_rng(0), OutputSpec(Classes.named(["ok", "defect"]))
-
-    def scored(count):
-        labels = np.arange(2 * count) % 2
-        return softmax(
-            np.stack([0 * labels, 2 * labels - 1 + rng.normal(size=2 * count)], 1), 1
-        ), labels
-
-    recalls, (new, labels) = [], scored(5000)
-    for _ in range(60):
-        chosen, (sentence,) = with_thresholds(outputs, {"defect": 0.9}, *scored(60), np.arange(120))
-        recalls.append(np.mean(new[labels == 1, 1] >= chosen.thresholds[1]))
-    assert (
-        0.89 < np.mean(recalls) < 0.94 and "false alarms" in sentence and "too few" not in sentence
-    )
-    assert (
-        "too few"
-        in with_thresholds(outputs, {"defect": 0.9}, *scored(60), np.arange(120) // 20)[1][0]
-    )
 
 
 @pytest.mark.parametrize("protocol", [None, "10-crop", "dense"])

@@ -11,9 +11,10 @@ from PIL import Image
 
 import keras_convnets as kc
 from keras_convnets.data import near_duplicates
+from keras_convnets.data.examples import Example
+from keras_convnets.data.groups import named_copies
 from keras_convnets.data.images.survey import as_numbers, content_digest
-from keras_convnets.data.split import Role, Split
-from keras_convnets.data.splitting import Deck
+from keras_convnets.data.splits import Role, Split, group_holdout, stratified_group_folds
 from tests.support import CLASSES, TINY, history_of, shape_image, write_csv, write_shapes
 
 
@@ -21,12 +22,29 @@ from tests.support import CLASSES, TINY, history_of, shape_image, write_csv, wri
 def test_splits_keep_groups_whole_and_every_class_in_training_in_any_order(images, seed):
     targets, groups = np.transpose(images)
     digests = np.random.default_rng(0).integers(2**64, size=len(images), dtype=np.uint64)
-    deck = Deck.shuffled(targets, groups, digests, seed)
-    held, folds = deck.top(0.3, at_least_one=True), deck.folds(5)
+    held = group_holdout(targets, groups, digests, seed, 0.3, at_least_one=True)
+    folds = stratified_group_folds(targets, groups, digests, seed, 5)
     assert not set(groups[held]) & set(groups[~held]) and set(targets[~held]) == set(targets)
     assert len(set(zip(groups, folds, strict=True))) == len(set(groups))
-    backwards = Deck.shuffled(targets[::-1], groups[::-1], digests[::-1], seed)
-    assert backwards.top(0.3, True)[::-1].tolist() == held.tolist()
+    backwards = group_holdout(targets[::-1], groups[::-1], digests[::-1], seed, 0.3, True)
+    assert backwards[::-1].tolist() == held.tolist()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "are_copies"),
+    [
+        (f"a_jpg.rf.{'0' * 32}.jpg", f"a_jpg.rf.{'f' * 32}.jpg", True),
+        (f"a_jpg.rf.{'0' * 32}.jpg", f"b_jpg.rf.{'0' * 32}.jpg", False),
+        ("IMG_7.jpg", "IMG_7 - Copy (2).JPG", True),
+        ("leaf.png", "leaf_flipLR.png", True),
+        ("leaf.png", "leaf_rot90.png", True),
+        ("IMG_7.jpg", "IMG_8.jpg", False),
+        ("scan (1).png", "scan (2).png", False),
+        ("a/1.png", "b/1.png", False),
+    ],
+)
+def test_names_that_declare_a_copy(first, second, are_copies):
+    assert len(named_copies([Example(name, ("x",)) for name in (first, second)])) == are_copies
 
 
 def shots(seed, count):
@@ -94,10 +112,12 @@ def test_check_shows_near_duplicates_that_cross_the_users_split(bursts, tmp_path
 
 def test_the_search_in_trees_finds_nearly_all_the_pairs():
     rng = np.random.default_rng(0)
-    vectors = (rng.normal(size=(3000, 256)).repeat(2, 0) + rng.normal(0, 0.2, (6000, 256))).astype(
-        "f"
-    )
-    groups = near_duplicates.connected(6000, near_duplicates.similar_pairs(vectors, 0.7))
+    originals = rng.integers(0, 240, (3000, 16, 16), np.uint8)
+    copies = np.rot90(originals, axes=(1, 2)) + rng.integers(0, 16, originals.shape, np.uint8)
+    thumbnails = [
+        pixels.tobytes() for pair in zip(originals, copies, strict=True) for pixels in pair
+    ]
+    groups = near_duplicates.connected(6000, near_duplicates.similar_thumbnails(thumbnails))
     assert np.mean(groups[::2] == groups[1::2]) > 0.99 and np.bincount(groups).max() == 2
 
 
@@ -108,16 +128,12 @@ def held_out_run(shapes, tmp_path_factory):
     return folder
 
 
-def held_out_count(run):
-    return len(Split.load(run / "split.npz").rows(Role.HELD_OUT))
-
-
 def test_the_training_folder_is_scored_on_its_held_out_part_by_copies_and_exports_too(
     held_out_run, copy, tmp_path
 ):
     result = kc.evaluate(held_out_run, copy / "train")
-    assert set(np.bincount(result.labels)) <= {3, 4, 5}  # a quarter, with look-alikes kept together
-    assert result.left_out == {"used in training": 48 - held_out_count(held_out_run)}
+    assert np.bincount(result.labels).tolist() == [4, 4, 4]
+    assert result.left_out == {"used in training": 36}
     assert result.top1 == history_of(held_out_run)[-1]["val_accuracy"]
     moved = shutil.copy(held_out_run / "model.keras", tmp_path / "moved.keras")
     for model in (moved, kc.export(held_out_run, tmp_path / "m.onnx").path):
@@ -142,12 +158,9 @@ def test_a_mix_of_trained_and_new_images_is_decided_image_by_image(solved_run, c
 def test_a_class_added_since_is_reported(held_out_run, copy, cli):
     write_shapes(copy / "train", 5, 9, ["frame"])
     _, output, errors = cli("evaluate", copy / "train", "-m", held_out_run, "--json")
-    result, held = json.loads(output), held_out_count(held_out_run)
-    assert (result["images"], len(result["skipped"])) == (held, 5) and "Left out 5 images" in errors
-    assert result["left_out"] == {
-        "used in training": 48 - held,
-        "no model has the class 'frame'": 5,
-    }
+    result = json.loads(output)
+    assert (result["images"], len(result["skipped"])) == (12, 5) and "Left out 5 images" in errors
+    assert result["left_out"] == {"used in training": 36, "no model has the class 'frame'": 5}
 
 
 def test_without_validation_the_estimate_is_out_of_fold_so_random_labels_score_as_chance(

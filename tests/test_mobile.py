@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import keras_convnets as kc
-from keras_convnets.runs.folder import read_record
+from keras_convnets.runs.record import read_record
 from keras_convnets.training import mobile
 from tests.support import patterns, probabilities, small
 

@@ -9,9 +9,9 @@ from PIL import Image
 
 import keras_convnets as kc
 from keras_convnets.data.sources.opening import open_data
-from keras_convnets.data.split import Split
+from keras_convnets.data.splits import Split
 from keras_convnets.recipes.loading import load_recipe
-from keras_convnets.runs.folder import read_record
+from keras_convnets.runs.record import read_record
 from keras_convnets.runtime.replicas import Replicas, choose_strategy
 from keras_convnets.training import mobile
 from keras_convnets.training.job import Job, prepare
@@ -110,11 +110,33 @@ def test_a_solved_head_is_accurate_calibrated_and_unsure_of_photos(blood, shared
 @pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
 def test_int8_keeps_the_accuracy_and_what_is_familiar(suffix, blood, shared, tmp_path):
     path = kc.export(blood, tmp_path / f"m{suffix}", quantize="int8").path
-    ours, original = (
-        kc.evaluate(path, shared / "data/blood").to_dict(),
-        read_record(blood)["result"],
-    )
+    ours, original = (kc.evaluate(m, shared / "data/blood").to_dict() for m in (path, blood))
+    assert original["answers"] == read_record(blood)["result"]["answers"]
     assert ours["top1"] > original["top1"] - 0.02 and ours["unsure"] < 0.08
+
+
+def test_three_flowers_a_class_do_not_score_above_new_ones(shared, googlenet_weights, tmp_path):
+    by_class = [sorted(folder.iterdir()) for folder in sorted(shared.glob("data/flowers/train/*"))]
+    settings = {"recipe": "linear-probe", "weights": googlenet_weights, "image_size": (128, 128)}
+    gaps = []
+    for draw in range(3):
+        known, new = (
+            (files := [f for own in by_class for f in own[part]], [f.parent.name for f in files])
+            for part in (slice(3 * draw, 3 * draw + 3), slice(-20, None))
+        )
+        model = kc.train(known, tmp_path / str(draw), **settings)
+        printed = read_record(tmp_path / str(draw))["result"]["top1"]
+        gaps.append(printed - kc.evaluate(model, new).top1)
+    assert np.mean(gaps) < 0.1
+
+
+def test_fruit_in_bursts_scores_near_its_validation_split(
+    shared, googlenet_weights, tmp_path, capsys
+):
+    data = shared / "data/fruit"
+    kc.train(data / "train", tmp_path, recipe="linear-probe", weights=googlenet_weights)
+    assert "comes in bursts" in capsys.readouterr().err
+    assert abs(read_record(tmp_path)["result"]["top1"] - kc.evaluate(tmp_path, data).top1) < 0.09
 
 
 def test_rare_defects_at_the_ends_of_wide_strips_are_found(shared, googlenet_weights, tmp_path):

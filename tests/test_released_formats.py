@@ -108,23 +108,30 @@ def test_a_finished_run_of_format_2_keeps_its_scores_and_takes_another_recall(fo
     assert kc.open_predictor(model).summary()["thresholds"].keys() == {"coat"}
     found = probabilities(kc.predict(model, DATA[0][0]))
     np.testing.assert_allclose(found, GAVE["probabilities"]["run"], atol=1e-4)
+    assert kc.evaluate(model, DATA).top1 == GAVE["estimate"]["top1"]
 
 
-@pytest.mark.parametrize(
-    ("name", "recipe"), [("interrupted", "finetune"), ("interrupted-transfer", None)]
-)
-def test_an_interrupted_run_of_format_2_ends_as_it_would_have(name, recipe, format_2):
-    kc.train(DATA, name, recipe=recipe, epochs=3, batch_size=10, **SOURCE)
-    for row, expected in zip(history_of(Path(name)), GAVE["histories"][name], strict=True):
+def test_an_interrupted_run_of_format_2_ends_as_it_would_have(format_2):
+    kc.train(DATA, "interrupted", recipe="finetune", epochs=3, batch_size=10, **SOURCE)
+    history = history_of(Path("interrupted"))
+    for row, expected in zip(history, GAVE["histories"]["interrupted"], strict=True):
         assert row == pytest.approx(expected, abs=1e-3)
 
 
-def test_an_interrupted_search_of_format_2_ends_as_it_would_have(format_2):
+def test_interrupted_fine_tuning_of_format_2_keeps_its_split_and_its_epochs(format_2):
+    run = Path("interrupted-transfer")
+    kc.train(DATA, run, epochs=3, batch_size=10, **SOURCE)
+    assert history_of(run)[:-2] == history_of(FORMAT_2 / run)
+    before, after = (np.load(folder / "split.npz") for folder in (FORMAT_2 / run, run))
+    assert all(np.array_equal(before[name], after[name]) for name in before)
+
+
+def test_an_interrupted_search_of_format_2_keeps_its_trials_and_finishes(format_2):
     settings = {key: INTERRUPTED[key] for key in ("width", "epochs", "batch_size", "precision")}
     search = kc.tune(DATA, "search", recipe="small-images", model="vgg11", **settings)
-    for trial, expected in zip(search.trials, GAVE["trials"], strict=True):
-        assert (trial.settings, trial.epochs) == (expected["settings"], expected["epochs"])
-        assert trial.val_loss == pytest.approx(expected["val_loss"], abs=1e-3)
+    journal = json.loads((FORMAT_2 / "search/trials.json").read_text())["trials"]
+    assert [vars(trial) for trial in search.trials[: len(journal)]] == journal
+    assert len(search.trials) == len(GAVE["trials"]) > len(journal)
 
 
 def test_a_newer_format_is_refused():

@@ -4,7 +4,6 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-import scipy.stats
 import sklearn.metrics
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,7 +11,7 @@ from PIL import Image
 
 import keras_convnets as kc
 from keras_convnets.evaluation import metrics
-from keras_convnets.evaluation.metrics import Answers, Calibration, per_class, wilson_interval
+from keras_convnets.evaluation.metrics import Answers, Calibration, per_class
 from tests.support import TINY, pattern, patterns, small, write_shapes
 
 HOSTILE = ["<script>alert(1)<", "=1+1", '"><img src=x onerror=y>[bold]\x1b[31m']
@@ -57,20 +56,13 @@ def test_the_matrix_stays_small_with_1000_classes(tmp_path):
     assert (tmp_path / "report.html").stat().st_size < 500_000
 
 
-@given(st.integers(1, 5000), st.floats(0, 1))
-def test_the_interval_equals_scipys(count, share):
-    hits = round(count * share)
-    expected = scipy.stats.binomtest(hits, count).proportion_ci(method="wilson")
-    assert wilson_interval(hits / count, count) == pytest.approx(tuple(expected), abs=1e-6)
-
-
 def test_metrics_by_hand():
     labels = np.array([0, 0, 1, 3])
     scores = np.array(
         [[0.95, 0.05, 0, 0], [0.05, 0.95, 0, 0], [0.35, 0.65, 0, 0], [0, 0, 0.65, 0.35]]
     )
-    answers = Answers.of(scores, scores > 0.5, np.zeros(4), keep_all=False)
-    assert (answers.accuracy(labels), answers.accuracy(labels, 2)) == (0.5, 1)
+    answers = Answers.of(scores, scores > 0.5, np.zeros(4), several=False)
+    assert (answers.in_top(labels).mean(), answers.in_top(labels, 2).mean()) == (0.5, 1)
     assert per_class(labels, answers.classes[:, 0], 5) == [
         (0, 2, 1, 0.5),
         (1, 1, 0.5, 1),

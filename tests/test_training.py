@@ -10,6 +10,7 @@ import keras_convnets as kc
 from keras_convnets.core.outputs import Kind, OutputSpec
 from keras_convnets.core.specs import Classes, ImageSpec
 from keras_convnets.data.sources.opening import open_data
+from keras_convnets.heads.calibration import class_weights
 from keras_convnets.models.description import image_spec
 from keras_convnets.models.layers.dropout import ReplicaDropout
 from keras_convnets.recipes.loading import load_recipe
@@ -17,7 +18,7 @@ from keras_convnets.runtime.replicas import Replicas, choose_strategy
 from keras_convnets.training.job import Job, prepare
 from keras_convnets.training.network import Network
 from keras_convnets.training.sgd.batches import epoch_batches
-from keras_convnets.training.sgd.objective import Batch, Objective, class_weights
+from keras_convnets.training.sgd.objective import Batch, Objective
 from keras_convnets.training.sgd.samples import FeatureSamples, ImageSamples
 from keras_convnets.training.sgd.step import Stepper
 from tests.support import (
@@ -98,7 +99,9 @@ def state_after_steps(devices, **settings):
     return {name: variable.numpy() for name, variable in stepper.variables().items()}
 
 
-@pytest.mark.parametrize("model", ["vgg11-bn", pytest.param("googlenet", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "model", ["vgg11-bn", pytest.param("googlenet-bn", marks=pytest.mark.slow)]
+)
 def test_two_replicas_equal_one_device(model):
     assert_same_state(*(state_after_steps(devices, model=model) for devices in (1, 2)))
 

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from sklearn.linear_model import Ridge
 
 import keras_convnets as kc
 from keras_convnets.data.images.geometry import shape_for
@@ -18,7 +17,6 @@ from keras_convnets.features.cache import EmbeddingCache
 from keras_convnets.heads import ridge
 from keras_convnets.inference.protocols import PROTOCOLS
 from keras_convnets.models.description import image_spec
-from keras_convnets.training import fitting
 from tests.support import (
     TINY,
     answers,
@@ -27,6 +25,7 @@ from tests.support import (
     probabilities,
     shape_image,
     small,
+    textures,
     write_csv,
     write_shapes,
 )
@@ -37,25 +36,6 @@ def test_the_input_keeps_its_pixels_and_follows_the_proportions(aspect, side):
     height, width = shape_for(aspect, side)
     assert 0.8 < height * width / side**2 < 1.25 and shape_for(1 / aspect, side) == (width, height)
     assert (width - height) * (aspect - 1) >= 0
-
-
-@pytest.mark.parametrize("solver", ["kernel", "streaming"])
-def test_both_solvers_equal_scikit_learn_fold_by_fold(solver):
-    rng = np.random.default_rng(0)
-    x, y = rng.normal(size=(3, 30, 12)).astype("f"), rng.normal(size=(30, 2)).astype("f")
-    folds, features = np.arange(30) % 4, lambda view, rows: x[view, rows]
-    ours = (
-        ridge.KernelRidge(features, 3, y, folds)
-        if solver == "kernel"
-        else ridge.StreamingRidge(features, y, folds)
-    )
-    (scores,) = ours.out_of_fold((0, 2), [0.5])
-    for held in (folds == fold for fold in range(4)):
-        theirs = Ridge(1.0, fit_intercept=False).fit(
-            np.vstack(x[::2, ~held]), np.tile(y[~held], (2, 1))
-        )
-        np.testing.assert_allclose(scores[held], theirs.predict(x[0, held]), atol=1e-4)
-        np.testing.assert_allclose(ours.weights((0, 2), 0.5, ~held), theirs.coef_.T, atol=1e-4)
 
 
 def strips(folder, good, faulty, seed):
@@ -119,12 +99,23 @@ def test_mirroring_is_dropped_where_it_changes_the_class(transfer, tmp_path, cap
     assert "flip" not in line
 
 
-@pytest.mark.parametrize("freeze", ["early", "shallow", "none"])
-def test_fine_tuning_starts_from_the_solved_head_and_is_kept_when_it_wins(
-    freeze, shapes, transfer, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(fitting.Fitting, "_is_better", lambda *_: True)
-    model = kc.train(shapes, tmp_path, **transfer, epochs=1, freeze=freeze, devices=2)
+def faint_shapes(count, seed):
+    rng, labels = np.random.default_rng(seed), np.arange(count) % 3
+    shapes = np.stack([shape_image(label, rng, (32, 32)) for label in labels])
+    return (0.13 * shapes + 0.4 * textures(count, seed)).astype(np.uint8), labels
+
+
+@pytest.mark.parametrize(
+    "freeze", ["early", *(pytest.param(x, marks=pytest.mark.slow) for x in ("shallow", "none"))]
+)
+def test_fine_tuning_is_kept_where_it_beats_the_solved_head(freeze, transfer, tmp_path):
+    # So high a penalty leaves little more than the classes' means.
+    settings = {**transfer, "views": 1, "flip": False, "turn": False, "zoom": False, "penalty": 100}
+    data, validation = faint_shapes(600, 0), faint_shapes(150, 1)
+    steps = {"freeze": freeze, "learning_rate": 1e-3, "dropout": 0, "devices": 2}
+    steps["epochs"] = 4 if freeze == "none" else 12
+    model = kc.train(data, tmp_path, validation=validation, **settings, **steps)
+    solved = kc.train(data, tmp_path / "solved", recipe="linear-probe", **settings)
     source = kc.load_model(transfer["weights"])
     changed = [
         layer.name
@@ -136,17 +127,21 @@ def test_fine_tuning_starts_from_the_solved_head_and_is_kept_when_it_wins(
         changed[0]
         == {"early": "block5_conv1", "shallow": "block4_conv1", "none": "block1_conv1"}[freeze]
     )
-    assert kc.evaluate(model, shapes).top1 == history_of(tmp_path)[0]["val_accuracy"] > 0.9
+    after, before = (kc.evaluate(m, validation).top1 for m in (model, solved))
+    assert after == history_of(tmp_path)[-1]["val_accuracy"] > before + 0.03
 
 
 @pytest.mark.parametrize("rate", [0.05, 1e30])
-def test_fine_tuning_that_does_harm_leaves_the_solved_model(
-    rate, shapes, transfer, solved_run, tmp_path
+def test_fine_tuning_that_does_harm_leaves_exactly_the_solved_model(
+    rate, shapes, transfer, tmp_path, monkeypatch
 ):
-    model = kc.train(shapes / "train", tmp_path, **transfer, views=2, epochs=1, learning_rate=rate)
-    found, expected = (probabilities(kc.predict(m, shapes / "val")) for m in (model, solved_run))
-    # Another run may have cached the embeddings, from batches that round differently.
-    np.testing.assert_allclose(found, expected, atol=1e-3)
+    # In a shared cache, the embeddings could come from other batches, which round differently.
+    monkeypatch.setenv("KERAS_CONVNETS_CACHE", str(tmp_path / "cache"))
+    data = shapes / "train"
+    tuned = kc.train(data, tmp_path / "a", **transfer, views=2, epochs=1, learning_rate=rate)
+    solved = kc.train(data, tmp_path / "b", **transfer, recipe="linear-probe")
+    for ours, theirs in zip(tuned.get_weights(), solved.get_weights(), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
 
 
 @pytest.fixture
@@ -220,7 +215,7 @@ def test_the_cache_keeps_to_its_limit_evicts_the_oldest_and_ignores_damage(tmp_p
 def test_many_classes_of_five_images_and_a_class_of_one(transfer, tmp_path, monkeypatch):
     rng, labels = np.random.default_rng(0), np.array([*np.arange(100).repeat(5), 100])
     images = np.stack([pattern(32, 32, n) * 0.8 + rng.uniform(0, 50, (32, 32, 3)) for n in labels])
-    monkeypatch.setattr(ridge, "MOST_ROWS_FOR_KERNEL", 100)
+    monkeypatch.setattr(ridge, "MAX_KERNEL_ROWS", 100)
     model = kc.train((images, labels), tmp_path, **transfer, views=1, steps=1)
     assert kc.evaluate(model, (images, labels)).images == 500
     assert (

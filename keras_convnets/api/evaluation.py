@@ -9,7 +9,7 @@ from keras_convnets.api.opening import (
     as_list,
     run_folder_of,
 )
-from keras_convnets.api.provenance import open_candidate
+from keras_convnets.api.provenance import provenance_of
 from keras_convnets.core.files import PathLike
 from keras_convnets.core.outputs import OutputSpec
 from keras_convnets.data.examples import DataSet, LabelHint
@@ -47,7 +47,7 @@ def evaluate(
         split: "train", "val" or "test", to score all of that split instead.
     """
     models = as_list(model)
-    candidates = [open_candidate(member) for member in models]
+    candidates = [provenance_of(member) for member in models]
     members = [candidate.predictor for candidate in candidates]
     dataset = _data_for(data, images, [member.outputs for member in members])
     names: Sequence[str | None] = [protocol] if isinstance(protocol, str) else protocol or [None]
@@ -70,6 +70,6 @@ def compare(
 
     The models may have different classes. The other arguments are as for `evaluate`.
     """
-    candidates = [open_candidate(member) for member in as_list(models)]
+    candidates = [provenance_of(member) for member in as_list(models)]
     dataset = _data_for(data, images, [candidate.predictor.outputs for candidate in candidates])
     return compare_models(candidates, dataset, split, precision)

@@ -9,7 +9,7 @@ from keras_convnets.api.opening import (
     as_list,
     load_model,
 )
-from keras_convnets.api.provenance import run_behind
+from keras_convnets.api.provenance import provenance_of
 from keras_convnets.core.files import PathLike
 from keras_convnets.data.examples import TRAIN, DataSet, Example, LabelHint
 from keras_convnets.data.sources.folders import files_in, is_flat_folder
@@ -17,7 +17,6 @@ from keras_convnets.data.sources.opening import Data, open_data
 from keras_convnets.deployment.exporting import DEFAULT_BUDGET, DEFAULT_FLOOR, Export, export_models
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.models.description import image_spec, output_spec
-from keras_convnets.runs.folder import read_record
 
 
 def export(
@@ -52,10 +51,9 @@ def export(
     outputs, chosen = output_spec(models[0]), None
     if protocol or scales is not None:
         chosen = Protocol.parse(protocol or image_spec(models[0]).protocol, scales)
-    if calibration is None and (compress or quantize == "int8"):
-        run = run_behind(models[0], outputs.run_id)
-        record = read_record(run) if run else {}
-        calibration, images = record.get("data"), record.get("images")
+    origin = provenance_of(models[0]) if compress or quantize == "int8" else None
+    if calibration is None and origin:
+        calibration, images = origin.record.get("data"), origin.record.get("images")
     dataset = None
     if isinstance(calibration, str | os.PathLike) and is_flat_folder(Path(calibration)):
         dataset = DataSet(
@@ -65,5 +63,5 @@ def export(
         hint = LabelHint(True, outputs.classes.names)
         dataset = open_data(calibration, images=images, hint=hint)
     return export_models(
-        models, Path(path), chosen, quantize, dataset, compress, budget, min_agreement
+        models, Path(path), chosen, quantize, dataset, origin, compress, budget, min_agreement
     )

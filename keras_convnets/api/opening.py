@@ -12,7 +12,7 @@ from keras_convnets.core.files import PathLike
 from keras_convnets.deployment.formats import format_of_existing
 from keras_convnets.inference.keras_predictor import predictor_for
 from keras_convnets.inference.predictors import Predictor
-from keras_convnets.models.model_files import OPENED_FROM, RUN_MODEL_FILE, read_keras_model
+from keras_convnets.models.model_files import OPENED_FROM, read_keras_model, run_folder_at
 from keras_convnets.models.pretrained.catalog import WEIGHT_SETS, find_weight_set
 from keras_convnets.models.registry import BUILDERS
 
@@ -29,11 +29,7 @@ def as_list(models: Models) -> list[Model]:
 
 def run_folder_of(model: Model) -> Path | None:
     origin = OPENED_FROM.get(model) if isinstance(model, keras.Model) else model
-    if not isinstance(origin, str | os.PathLike):
-        return None
-    path = Path(origin)
-    folder = path.parent if path.name == RUN_MODEL_FILE else path
-    return folder if (folder / RUN_MODEL_FILE).is_file() else None
+    return run_folder_at(Path(origin)) if isinstance(origin, str | os.PathLike) else None
 
 
 def load_model(model: Model) -> keras.Model:

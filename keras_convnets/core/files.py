@@ -86,9 +86,10 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
 
 
 def read_arrays(path: Path, names: Collection[str]) -> dict[str, np.ndarray]:
+    """All of the file's arrays, which must include these."""
     try:
         with path.open("rb") as file, np.load(file) as arrays:
-            return {name: arrays[name] for name in names}
+            return {name: arrays[name] for name in {*names, *arrays}}
     except (ValueError, KeyError, EOFError, FileNotFoundError, zipfile.BadZipFile) as error:
         raise _damaged(path) from error
 

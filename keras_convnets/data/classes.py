@@ -131,3 +131,9 @@ def class_counts(targets: Targets, classes: int = 0) -> np.ndarray:
 def indicators(targets: Targets, classes: int) -> np.ndarray:
     """(images, classes) booleans, from either form of targets."""
     return targets[:, None] == np.arange(classes) if targets.ndim == 1 else targets
+
+
+def rarest_classes(targets: Targets) -> np.ndarray:
+    """Each image's rarest class, as its rank by rarity; past them all for an image with none."""
+    ranks = np.argsort(np.argsort(class_counts(targets), kind="stable"))
+    return ranks[targets] if targets.ndim == 1 else np.where(targets, ranks, len(ranks)).min(1)

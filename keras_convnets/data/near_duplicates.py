@@ -1,4 +1,4 @@
-"""Finding images that show the same thing: several shots of it, or a resized or re-saved copy."""
+"""Finding copies of an image by their pixels: resized, saved again, mirrored or turned."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,18 +6,15 @@ import numpy as np
 from PIL import Image
 
 THUMBNAIL_SIDE = 16
+EXACT_UP_TO = 4096  # past this many images, only those that share a leaf of a tree are compared
 
-# Shots moved by a few pixels correlate above 0.8, and unrelated photos below 0.65.
-_LEAST_THUMBNAIL_SIMILARITY = 0.7
 _BLUR = 1.5  # in a thumbnail's pixels
-# Where unrelated images look alike, as catalogue photos do, a pair must stand out from them.
-_SPREADS_ABOVE_UNRELATED = 6
-_GREATEST_THRESHOLD = 0.97
-_SAMPLED_IMAGES = 500
-# Past this many, only images in the same leaf of one of a few random trees are compared.
-_EXACT_UP_TO = 4096
-_LEAF_SIZE = 256
-_TREES = 6
+# Shots moved by a few pixels correlate above the first. Nothing but a copy reaches the second.
+_LIKELY, _CERTAIN = 0.8, 0.98
+# Catalogue photos all correlate, so a pair must be this much closer than a farther neighbour.
+_STANDS_OUT = 0.25
+_NEIGHBOUR, _NEIGHBOUR_IN_A_LEAF = 50, 5
+_LEAF_SIZE, _TREES = 256, 4
 
 
 def thumbnail_of(image: Image.Image) -> bytes:
@@ -26,51 +23,51 @@ def thumbnail_of(image: Image.Image) -> bytes:
 
 
 def similar_thumbnails(thumbnails: Sequence[bytes]) -> np.ndarray:
-    """(pairs, 2) indices that link the images whose fine structure correlates."""
-    places = np.arange(THUMBNAIL_SIDE)
+    """(pairs, 2) indices that link images whose fine structure correlates, in any orientation."""
+    if len(thumbnails) < 2:
+        return np.empty((0, 2), int)
+    places = np.arange(THUMBNAIL_SIDE, dtype=np.float32)
     blur = np.exp(-((places[:, None] - places) ** 2) / (2 * _BLUR**2))
     blur /= blur.sum(1, keepdims=True)
-    high_pass = (np.eye(THUMBNAIL_SIDE**2) - np.kron(blur, blur)).astype(np.float32)
-    pixels = np.frombuffer(b"".join(thumbnails), np.uint8).reshape(-1, THUMBNAIL_SIDE**2)
-    details = np.empty(pixels.shape, np.float32)
-    for start in range(0, len(pixels), _EXACT_UP_TO):
-        rows = slice(start, start + _EXACT_UP_TO)
-        details[rows] = pixels[rows] @ high_pass.T
-    _to_unit_length(details, least=1)
-    if len(details) > 10:  # what all the images share, such as a vignette, tells nothing
-        details -= details.mean(0)
-    return similar_pairs(details, _LEAST_THUMBNAIL_SIMILARITY)
+    pixels = np.frombuffer(b"".join(thumbnails), np.uint8).reshape(-1, *blur.shape)
+    details = unit_rows((pixels - blur @ pixels @ blur.T).reshape(len(pixels), -1), min_length=1)
+    # What all the images share, such as a vignette, tells nothing.
+    shared = details.mean(0) if len(details) > 10 else 0
+    grid = np.arange(blur.size).reshape(blur.shape)
+    orientations = [np.rot90(side, n).ravel() for side in (grid, grid.T) for n in range(4)]
+
+    def pairs_in(rows: np.ndarray, neighbour: int) -> np.ndarray:
+        own = details[rows]
+        upright, cosines = unit_rows(own - shared), np.zeros((len(rows),) * 2, np.float32)
+        for order in orientations:
+            np.maximum(cosines, upright @ unit_rows(own[:, order] - shared).T, out=cosines)
+        cosines[~own.any(1)] = cosines[:, ~own.any(1)] = 0  # blank images
+        rank = max(0, len(rows) - 1 - min(neighbour, (len(rows) + 2) // 2))
+        usual = np.partition(cosines, rank, axis=1)[:, rank]
+        needed = np.clip(1 - _STANDS_OUT * (1 - usual), _LIKELY, _CERTAIN)
+        linked = np.argwhere((cosines > needed) & (cosines > needed[:, None]))
+        return rows[pairs_sharing(connected(len(rows), linked))]
+
+    if len(details) <= EXACT_UP_TO:
+        return pairs_in(np.arange(len(details)), _NEIGHBOUR)
+    in_any_orientation = sum(abs(details[:, order]) for order in orientations)
+    leaves = tree_leaves(np.asarray(in_any_orientation), _LEAF_SIZE, _TREES)
+    return np.concatenate([pairs_in(leaf, _NEIGHBOUR_IN_A_LEAF) for leaf in leaves])
 
 
-def _to_unit_length(vectors: np.ndarray, least: float) -> None:
-    """In place. A row shorter than `least` is mere rounding, and becomes zero."""
+def unit_rows(vectors: np.ndarray, min_length: float = 0.02) -> np.ndarray:
+    """Scale rows to length 1, in place. One under `min_length` is mere rounding, and becomes 0."""
     lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None]
-    vectors /= np.where(lengths < least, np.inf, lengths)
+    vectors /= np.where(lengths < min_length, np.inf, lengths)
+    return vectors
 
 
-def similar_pairs(vectors: np.ndarray, least_similarity: float) -> np.ndarray:
-    """(pairs, 2) indices that link each average-linkage cluster of rows, by their cosines.
-
-    The rows are scaled to unit length in place.
-    """
-    _to_unit_length(vectors, least=0.02)
-    rng = np.random.default_rng(0)
-    sample = vectors[rng.permutation(len(vectors))[:_SAMPLED_IMAGES]]
-    cosines = (sample @ sample.T)[np.triu_indices(len(sample), 1)]
-    if not cosines.any():
-        return np.empty((0, 2), int)
-    spread = 1.48 * np.median(abs(cosines - np.median(cosines)))
-    threshold = np.tanh(_SPREADS_ABOVE_UNRELATED * np.arctanh(min(spread, 0.9)))
-    threshold = np.clip(threshold, least_similarity, _GREATEST_THRESHOLD)
-    leaves = _leaves(vectors, rng) if len(vectors) > _EXACT_UP_TO else [np.arange(len(vectors))]
-    return np.concatenate([leaf[_clustered(vectors[leaf], threshold)] for leaf in leaves])
-
-
-def _leaves(vectors: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
+def tree_leaves(vectors: np.ndarray, size: int, trees: int) -> Iterator[np.ndarray]:
     """Halve the rows along random directions, again and again, which seldom parts close ones."""
-    depth = int(np.ceil(np.log2(len(vectors) / _LEAF_SIZE)))
-    for _ in range(_TREES):
-        heights = vectors @ rng.normal(size=(vectors.shape[1], depth)).astype(np.float32)
+    depth = max(0, int(np.ceil(np.log2(len(vectors) / size))))
+    rng = np.random.default_rng(len(vectors))
+    for _ in range(trees):
+        heights = vectors @ rng.standard_normal((vectors.shape[1], depth), np.float32)
         leaves = [np.arange(len(vectors))]
         for level in range(depth):
             ordered = (leaf[np.argsort(heights[leaf, level])] for leaf in leaves)
@@ -78,25 +75,11 @@ def _leaves(vectors: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarra
         yield from leaves
 
 
-def _clustered(vectors: np.ndarray, threshold: float) -> np.ndarray:
-    cosines = vectors @ vectors.T
-    np.fill_diagonal(cosines, 0)
-    near = np.flatnonzero(cosines.max(1) > threshold)
-    if len(near) < 2:
-        return np.empty((0, 2), int)
-    from scipy.cluster import hierarchy  # slow to import, and many data sets never need it
-
-    distances = np.maximum(1 - cosines[np.ix_(near, near)][np.triu_indices(len(near), 1)], 0)
-    clusters = hierarchy.fcluster(
-        hierarchy.linkage(distances, "average"), 1 - threshold, "distance"
-    )
-    return near[pairs_sharing(clusters)]
-
-
 def pairs_sharing(keys: np.ndarray) -> np.ndarray:
-    """(pairs, 2) indices that link each key to the first one equal to it."""
-    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    pairs = np.stack([first[inverse], np.arange(len(keys))], 1)
+    """(pairs, 2) indices that link each key, or row of keys, to the first one equal to it."""
+    axis = 0 if keys.ndim > 1 else None
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True, axis=axis)
+    pairs = np.stack([first[inverse.ravel()], np.arange(len(keys))], 1)
     return pairs[pairs[:, 0] != pairs[:, 1]]
 
 

@@ -18,6 +18,7 @@ from keras_convnets.data.classes import (
     unknown_classes,
 )
 from keras_convnets.data.examples import TRAIN, DataSet, Example, Problem
+from keras_convnets.data.groups import certain_links, find_links, stated_groups
 from keras_convnets.data.images.image_set import Framing, ImageSet, PixelCache
 from keras_convnets.data.images.survey import (
     Checked,
@@ -26,8 +27,6 @@ from keras_convnets.data.images.survey import (
     require_mostly_usable,
     survey,
 )
-from keras_convnets.data.near_duplicates import similar_thumbnails
-from keras_convnets.data.splitting import certain_links, stated_groups
 
 
 class TrainingSet:
@@ -60,6 +59,7 @@ class TrainingSet:
         self._cache.settle(train, validation)
         self.classes = _classes(dataset, train, class_order)
         self.train, self.validation = self._ordered(train), self._ordered(validation)
+        self._group_pattern = group_pattern
         self._groups = stated_groups(self.train.examples, group_pattern)
         self._require_groups_apart(stated_groups(self.validation.examples, group_pattern))
 
@@ -94,10 +94,9 @@ class TrainingSet:
                 "Move each group to one side, or drop the split and let train make one."
             )
 
-    def links(self) -> tuple[np.ndarray, np.ndarray]:
-        """Pairs of training images that belong together: certainly, and by their looks."""
-        likely = similar_thumbnails([image.thumbnail for image in self.train.images])
-        return certain_links(self.train.digests, self._groups), likely
+    def links(self) -> list[np.ndarray]:
+        """Sets of pairs of training images that belong together, the surest first."""
+        return find_links(self.train.images, self._group_pattern)
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for a run to resume."""

@@ -13,7 +13,7 @@ from keras_convnets.api.prediction import predict
 from keras_convnets.deployment.exporting import Export
 from keras_convnets.evaluation.report import Evaluation
 from keras_convnets.inference.prediction import Prediction
-from keras_convnets.runs.folder import REPORT_FILE
+from keras_convnets.runs.record import REPORT_FILE
 from keras_convnets.training.train import train
 
 CLASSES = (

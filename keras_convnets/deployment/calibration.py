@@ -13,11 +13,14 @@ from keras_convnets.core.specs import Classes, ImageSpec
 from keras_convnets.data.classes import labels_in, outputs_for, targets_of
 from keras_convnets.data.examples import TRAIN, DataSet, Example
 from keras_convnets.data.images.geometry import decode_for, own_view
-from keras_convnets.data.images.survey import content_digest
+from keras_convnets.data.images.survey import content_digest, survey
+from keras_convnets.data.splits import Role
+from keras_convnets.runs.provenance import Provenance
 
 FITTED_IMAGES = 100
 CHECKED_IMAGES = 400
 _MIN_IMAGES = 4
+_SEARCHED_IMAGES = 3000  # of a training split, for those that were held out
 _SYNTHETIC_IMAGES = 4
 
 
@@ -28,6 +31,8 @@ class Sample:
     fitted: np.ndarray
     checked: np.ndarray
     truth: np.ndarray | None = None  # (checked images, classes), if they have the model's classes
+    # The same shape: probabilities from training, if the model learned from the checked images.
+    out_of_fold: np.ndarray | None = None
 
 
 def synthetic_images(height: int, width: int) -> np.ndarray:
@@ -40,28 +45,57 @@ def synthetic_images(height: int, width: int) -> np.ndarray:
     return np.stack([np.asarray(Image.fromarray(grid).resize((width, height))) for grid in grids])
 
 
-def real_sample(dataset: DataSet, spec: ImageSpec, classes: Classes) -> Sample:
-    """Fit on the training split; check on the validation split, or else on other images."""
+def real_sample(
+    dataset: DataSet, spec: ImageSpec, classes: Classes, origin: Provenance | None = None
+) -> Sample:
+    """Check on the validation split, or else on other images than the fitted ones.
+
+    With an `origin`, no checked image counts that the model has memorised.
+    """
     splits, validation = dataset.splits, dataset.validation_split
-    others = splits[validation] if validation and TRAIN in splits else []
+    train = _shuffled(splits.get(TRAIN) or next(iter(splits.values())))
+    candidates = _shuffled(splits[validation]) if validation and TRAIN in splits else train
+    limit = _SEARCHED_IMAGES if candidates is train else FITTED_IMAGES + CHECKED_IMAGES
+    fair, estimates = _fair_examples(candidates[:limit], origin) if origin else (candidates, None)
+    # Where the images are few, half are left to fit on.
+    count = CHECKED_IMAGES
+    if candidates is train:
+        count = min(count, len(train) - min(FITTED_IMAGES, len(train) // 2))
     seen: set[bytes] = set()
-    first = _crops(
-        splits.get(TRAIN) or next(iter(splits.values())),
-        spec,
-        FITTED_IMAGES if others else FITTED_IMAGES + CHECKED_IMAGES,
-        seen,
-    )
-    count = len(first) if others else min(FITTED_IMAGES, len(first) // 2)
-    fitted, checked = first[:count], first[count:] + _crops(others, spec, CHECKED_IMAGES, seen)
-    if not checked or len(fitted) + len(checked) < _MIN_IMAGES:
+    checked, fitted = _crops(fair, spec, count, seen), _crops(train, spec, FITTED_IMAGES, seen)
+    if not (checked and fitted) or len(fitted) + len(checked) < _MIN_IMAGES:
         raise UserError(
             f"Calibration needs at least {_MIN_IMAGES} different images, and better 500."
         )
+    rows = list(checked)
     return Sample(
-        np.stack([crop for crop, _ in fitted]),
-        np.stack([crop for crop, _ in checked]),
-        _truth([example for _, example in checked], dataset, classes),
+        np.stack(list(fitted.values())),
+        np.stack(list(checked.values())),
+        _truth([fair[row] for row in rows], dataset, classes),
+        None if estimates is None else estimates[rows],
     )
+
+
+def _shuffled(examples: Sequence[Example]) -> list[Example]:
+    return random.Random(0).sample(examples, len(examples))
+
+
+def _fair_examples(
+    examples: Sequence[Example], origin: Provenance
+) -> tuple[list[Example], np.ndarray | None]:
+    """Those that the model did not learn; or else those with out-of-fold scores, and the scores."""
+    images, _ = survey(examples)
+    is_new, places = origin.roles_of(images) != Role.TRAIN, origin.estimates_of(images)
+    if origin.scores and (places >= 0).sum() > is_new.sum() < FITTED_IMAGES:
+        kept, estimates = places >= 0, origin.scores.estimate.probabilities[places[places >= 0]]
+    elif is_new.any() or not images:
+        kept, estimates = is_new, None
+    else:
+        raise UserError(
+            "The model learned from all these images, so they cannot show what the export loses. "
+            "Give new ones: --calibration DATA."
+        )
+    return [images[row].example for row in np.flatnonzero(kept)], estimates
 
 
 def _truth(examples: Sequence[Example], dataset: DataSet, classes: Classes) -> np.ndarray | None:
@@ -77,18 +111,20 @@ def _truth(examples: Sequence[Example], dataset: DataSet, classes: Classes) -> n
 
 def _crops(
     examples: Sequence[Example], spec: ImageSpec, count: int, seen: set[bytes]
-) -> list[tuple[np.ndarray, Example]]:
+) -> dict[int, np.ndarray]:
+    """The first `count` views that are not yet `seen`, by the example's place."""
+
     def crop(example: Example) -> np.ndarray | None:
         try:
             return own_view(decode_for(example.source(), spec).image, spec).copy()
         except ImageError:
             return None
 
-    crops, shuffled = [], random.Random(0).sample(examples, len(examples))
-    for view, example in zip(parallel_map(crop, shuffled), shuffled, strict=True):
+    crops = {}
+    for row, view in enumerate(parallel_map(crop, examples)):
         if view is not None and (digest := content_digest(view)) not in seen:
             seen.add(digest)
-            crops.append((view, example))
+            crops[row] = view
         if len(crops) == count:
             break
     return crops

@@ -32,6 +32,7 @@ from keras_convnets.models.description import image_spec, model_digest, output_s
 from keras_convnets.models.graph import main_path
 from keras_convnets.models.layers.backend import require_tensorflow
 from keras_convnets.models.rewrites import for_inference, in_float32, to_fully_convolutional
+from keras_convnets.runs.provenance import Provenance
 from keras_convnets.runtime.hardware import exact_float32
 
 DEFAULT_BUDGET = 1.25
@@ -56,6 +57,7 @@ class Export:
     accuracy_lost: float  # a fraction: by the labels, or else by the model's own probabilities
     accuracy_lost_interval: tuple[float, float]
     labelled: bool
+    estimated: bool  # whether out-of-fold scores stood in for those of images that were learned
     float_operations: dict[str, int]  # left unquantised in an int8 export
     rank: int | None  # of a compressed model's dense layers
 
@@ -122,11 +124,15 @@ def export_models(
     protocol: Protocol | None,
     quantize: str | None,
     calibration: DataSet | None,
+    origin: Provenance | None,
     compressed: bool,
     budget: float,
     floor: float,
 ) -> Export:
-    """Without a `protocol` each model keeps its own. The other arguments are `kc.export`'s."""
+    """Without a `protocol` each model keeps its own. Most arguments are `kc.export`'s.
+
+    `origin` is for a lossy export, which must not be checked on images that the model learned.
+    """
     kind, lossy = format_for(path), quantize == "int8" or compressed
     protocols = [protocol or Protocol(image_spec(model).protocol) for model in models]
     _check_request(kind, path, len(models), protocols[0], quantize, compressed)
@@ -135,7 +141,7 @@ def export_models(
     if kind is SAVED_MODEL:
         path = next_version(path)
     if calibration is not None:
-        sample = real_sample(calibration, manifest.spec, manifest.outputs.classes)
+        sample = real_sample(calibration, manifest.spec, manifest.outputs.classes, origin)
     elif lossy:
         raise UserError(
             "int8 and compression need real images. Give calibration data: --calibration DATA."
@@ -187,6 +193,7 @@ def export_models(
         comparison.accuracy_lost,
         comparison.loss_interval,
         sample.truth is not None,
+        sample.out_of_fold is not None,
         float_operations,
         rank,
     )

@@ -3,19 +3,20 @@
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_convnets.core.errors import ImageError, UserError
-from keras_convnets.core.outputs import Kind
+from keras_convnets.core.outputs import Kind, to_probabilities
 from keras_convnets.core.parallel import chunks
 from keras_convnets.data.images.geometry import cover_box
 from keras_convnets.deployment.calibration import Sample, synthetic_images
 from keras_convnets.deployment.manifest import ExportPredictor
 from keras_convnets.deployment.saved_model import BakedPredictor, SavedModelPredictor, encoded
+from keras_convnets.heads.calibration import to_logits
 from keras_convnets.inference.ensemble import Ensemble
 from keras_convnets.inference.keras_predictor import KerasPredictor
 from keras_convnets.inference.predictors import Predictor, batch_size, in_batches
@@ -123,7 +124,22 @@ def compare(
         return _compare_encoded(exported, members, protocol, crops, sample.truth), RESIZED_TOLERANCE
     expected = _called_directly(models[0], crops, batch_size(exported.spec))
     found = in_batches(exported.run, list(crops), exported.spec)
-    return Comparison.of(expected, found.probabilities, sample.truth), EXACT_TOLERANCE
+    comparison = Comparison.of(expected, found.probabilities, sample.truth)
+    if sample.out_of_fold is not None:
+        moved = _moved(sample.out_of_fold, expected, found.probabilities, exported.outputs.kind)
+        estimate = Comparison.of(sample.out_of_fold, moved, sample.truth)
+        comparison = replace(estimate, max_difference=comparison.max_difference)
+    return comparison, EXACT_TOLERANCE
+
+
+def _moved(start: np.ndarray, before: np.ndarray, after: np.ndarray, kind: Kind) -> np.ndarray:
+    """Probabilities whose logits lie as far from `start`'s as `after`'s do from `before`'s.
+
+    A memorised image is far from any boundary, and rounding never changes its answer. The same
+    rounding, from where the image lay before it was learned, may.
+    """
+    logits = [to_logits(probabilities, kind) for probabilities in (start, before, after)]
+    return to_probabilities(logits[0] - logits[1] + logits[2], kind)
 
 
 def check_decisions(exported: ExportPredictor, model: keras.Model, crops: np.ndarray) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from keras_convnets.core.outputs import OutputSpec
 from keras_convnets.data.classes import class_names_in, outputs_for
 from keras_convnets.data.examples import DataSet, Example, Problem
 from keras_convnets.evaluation import pages
-from keras_convnets.evaluation.metrics import Answers, wilson_interval
+from keras_convnets.evaluation.metrics import Answers, Share, answer_shares, sign_test
 from keras_convnets.evaluation.results import count_reasons
 from keras_convnets.evaluation.scoring import (
     Problems,
@@ -20,8 +20,9 @@ from keras_convnets.evaluation.scoring import (
     leave_out_unknown_classes,
     run_or_recall,
 )
-from keras_convnets.evaluation.selection import Candidate, select
+from keras_convnets.evaluation.selection import select
 from keras_convnets.inference.ensemble import Ensemble
+from keras_convnets.runs.provenance import Provenance
 
 
 @dataclass(frozen=True)
@@ -38,21 +39,17 @@ class Standing:
     """One model's results. All but `top1_all_classes` are on the classes that every model has."""
 
     model: str
-    top1: float
+    answers: dict[str, float]  # the fractions right, wrong and unsure, as `predict` answers
+    top1: float  # of the likeliest class; with several labels, of the answers
     top1_interval: tuple[float, float]
-    balanced: float
+    balanced: float  # the answers' mean recall
     top1_all_classes: float  # an image of a class that the model lacks counts as a mistake
     missing_classes: list[str]
-    # Against the first model:
+    # The answers, against the first model's:
     fixed: list[Change] = field(repr=False)
     broken: list[Change] = field(repr=False)
-    p_value: float  # of McNemar's exact test
-
-    @property
-    def verdict(self) -> str:
-        if self.p_value >= 0.05:
-            return "no clear difference"
-        return "better" if len(self.fixed) > len(self.broken) else "worse"
+    p_value: float  # of McNemar's exact test, over groups
+    verdict: str
 
 
 @dataclass(frozen=True)
@@ -87,7 +84,6 @@ class Comparison:
             "models": [
                 {
                     **vars(m),
-                    "verdict": m.verdict,
                     "fixed": listed(m.fixed),
                     "broken": listed(m.broken),
                 }
@@ -106,7 +102,7 @@ class Comparison:
 
 
 def compare_models(
-    candidates: Sequence[Candidate], dataset: DataSet, split: str | None, precision: str
+    candidates: Sequence[Provenance], dataset: DataSet, split: str | None, precision: str
 ) -> Comparison:
     if len(candidates) < 2:
         raise UserError("Give two models or more to compare, the earlier one first.")
@@ -130,43 +126,49 @@ def compare_models(
     if not known_to(selection.examples).all(0).any():
         raise UserError(f"No class in {selection.title} is one that all the models have.")
     leave_out_unknown_classes(selection, known_to(selection.examples).any(0))
-    answers, problems = [], Problems()
+    contenders, problems = [], Problems()
     for candidate in candidates:
-        contender, own = run_or_recall(
+        contender, own_problems = run_or_recall(
             candidate, Ensemble([candidate.predictor], precision=precision), selection
         )
-        answers.append(contender.answers)
-        problems |= own
+        contenders.append(contender)
+        problems |= own_problems
     scored = announce_selection(selection, problems)
     selection.keep(scored)
 
     examples, indices = selection.examples, outputs_of(selection.examples)
     shared = known_to(examples).all(0)
-    said = [_said(own.rows(scored), spec) for own, spec in zip(answers, specs, strict=True)]
-    right = np.array(
-        [
-            [
-                set(own) == {index.get(label) for label in e.labels}
-                for own, e in zip(rows, examples, strict=True)
-            ]
-            for rows, index in zip(said, indices, strict=True)
-        ]
-    )
-    texts = [
-        [", ".join(spec.classes.labels[n] for n in own) for own in rows]
-        for rows, spec in zip(said, specs, strict=True)
+    labels = np.unique([example.label for example in examples], return_inverse=True)[1]
+    groups = selection.groups(candidates, labels)[shared]
+    marks = [
+        _mark(contender.answers.rows(scored), spec, index, examples)
+        for contender, spec, index in zip(contenders, specs, indices, strict=True)
     ]
-    standings = [
-        _standing(
-            candidate.predictor.name,
-            [Change(*each) for each in zip(examples, texts[0], texts[number], strict=True)],
-            right[0],
-            right[number],
-            shared,
-            [name for name in class_names_in(examples) if name not in indices[number]],
+    standings = []
+    for contender, own, index in zip(contenders, marks, indices, strict=True):
+        changes = np.where(shared, own.right.astype(int) - marks[0].right, 0)
+        fixed, broken = (
+            [Change(examples[row], marks[0].texts[row], own.texts[row]) for row in rows]
+            for rows in (np.flatnonzero(changes > 0), np.flatnonzero(changes < 0))
         )
-        for number, candidate in enumerate(candidates)
-    ]
+        p_value, is_better = sign_test(changes[shared], groups)
+        top1, right = Share.of(own.top1[shared], groups, contender.folds), own.right[shared]
+        recalls = [right[labels[shared] == label].mean() for label in np.unique(labels[shared])]
+        standings.append(
+            Standing(
+                contender.model,
+                answer_shares(right, own.unsure[shared]),
+                top1.value,
+                top1.interval,
+                float(np.mean(recalls)),
+                float(own.top1.mean()),
+                [name for name in class_names_in(examples) if name not in index],
+                fixed,
+                broken,
+                p_value,
+                "no clear difference" if p_value >= 0.05 else "better" if is_better else "worse",
+            )
+        )
     return Comparison(
         selection.title,
         len(examples),
@@ -179,38 +181,28 @@ def compare_models(
     )
 
 
-def _said(answers: Answers, outputs: OutputSpec) -> list[list[int]]:
-    """Each image's likeliest class, or all the labels that reach their thresholds."""
-    if not outputs.several_labels:
-        return answers.classes[:, :1].tolist()
-    return [np.flatnonzero(row).tolist() for row in answers.predicted(outputs)]
+class _Marks(NamedTuple):
+    """One model's results, with an entry for each image."""
+
+    right: np.ndarray
+    unsure: np.ndarray
+    top1: np.ndarray
+    texts: list[str]  # the answers, as people read them
 
 
-def _standing(
-    model: str,
-    changes: list[Change],
-    first_right: np.ndarray,
-    right: np.ndarray,
-    shared: np.ndarray,
-    missing_classes: list[str],
-) -> Standing:
-    """The masks, like `changes`, have an entry for every image."""
-    from scipy import stats
-
-    fixed = [changes[row] for row in np.flatnonzero(shared & right & ~first_right)]
-    broken = [changes[row] for row in np.flatnonzero(shared & first_right & ~right)]
-    changed = len(fixed) + len(broken)
-    labels = np.unique([change.example.label for change in changes], return_inverse=True)[1][shared]
-    present = np.bincount(labels) > 0
-    top1 = float(right[shared].mean())
-    return Standing(
-        model,
-        top1,
-        wilson_interval(top1, int(shared.sum())),
-        float(np.mean(np.bincount(labels, right[shared])[present] / np.bincount(labels)[present])),
-        float(right.mean()),
-        missing_classes,
-        fixed,
-        broken,
-        float(stats.binomtest(len(fixed), changed).pvalue) if changed else 1.0,
-    )
+def _mark(
+    answers: Answers, outputs: OutputSpec, index: dict[str, int], examples: Sequence[Example]
+) -> _Marks:
+    """`index` has the model's output for each label that it knows."""
+    truths = [{index.get(label) for label in example.labels} for example in examples]
+    if outputs.several_labels:
+        said = [np.flatnonzero(row).tolist() for row in answers.decided]
+    else:
+        said = answers.decided[:, None].tolist()
+    right = np.array([set(a) == b for a, b in zip(said, truths, strict=True)]) & ~answers.unsure
+    likeliest = np.array([a in b for a, b in zip(answers.classes[:, 0], truths, strict=True)])
+    texts = [
+        "not sure" if unsure else ", ".join(outputs.classes.labels[number] for number in numbers)
+        for numbers, unsure in zip(said, answers.unsure, strict=True)
+    ]
+    return _Marks(right, answers.unsure, right if outputs.several_labels else likeliest, texts)

@@ -1,18 +1,14 @@
 """Statistics of a model's answers."""
 
-import math
-from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from keras_convnets.core.outputs import OutputSpec
 from keras_convnets.data.classes import Targets
 
-NOT_ANSWERED = -1
+NOT_SURE = -1
 
 _KEPT = 5
-_Z_95 = 1.959964
 
 
 class Answers(NamedTuple):
@@ -24,24 +20,18 @@ class Answers(NamedTuple):
 
     classes: np.ndarray  # (images, kept), likeliest first
     probabilities: np.ndarray  # (images, kept)
-    decided: np.ndarray  # (images,) the first class answered, or NOT_ANSWERED
+    decided: Targets  # what `predict` answers: a class or NOT_SURE; or a row of labels
     unsure: np.ndarray  # (images,) booleans
 
     @classmethod
     def of(
-        cls, probabilities: np.ndarray, decisions: np.ndarray, novelty: np.ndarray, keep_all: bool
+        cls, probabilities: np.ndarray, decisions: np.ndarray, novelty: np.ndarray, several: bool
     ) -> Self:
         """From two (images, classes) arrays, and (images,) novelty."""
-        ranked = np.argsort(-probabilities, axis=1, kind="stable")[:, : None if keep_all else _KEPT]
-        decided = np.where(decisions.any(1), decisions.argmax(1), NOT_ANSWERED)
-        kept = np.take_along_axis(probabilities, ranked, axis=1)
-        return cls(
-            ranked.astype(np.int32), kept, decided, (novelty > 1) & (decided == NOT_ANSWERED)
-        )
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+        ranked = np.argsort(-probabilities, axis=1, kind="stable")[:, : None if several else _KEPT]
+        kept, answered = np.take_along_axis(probabilities, ranked, axis=1), decisions.any(1)
+        decided = decisions > 0 if several else np.where(answered, decisions.argmax(1), NOT_SURE)
+        return cls(ranked.astype(np.int32), kept, decided, (novelty > 1) & ~answered)
 
     def rows(self, rows: np.ndarray) -> "Answers":
         return Answers(*(values[rows] for values in self))
@@ -52,26 +42,76 @@ class Answers(NamedTuple):
             return self.classes == targets[:, None]
         return np.take_along_axis(targets, self.classes, axis=1)
 
-    def accuracy(self, targets: Targets, top: int = 1) -> float:
-        return float(self.hits(targets)[:, :top].any(axis=1).mean())
+    def in_top(self, targets: Targets, top: int = 1) -> np.ndarray:
+        """(images,): whether one of the likeliest classes is true, whatever was answered."""
+        return self.hits(targets)[:, :top].sum(1) > 0
+
+    def are_right(self, targets: Targets) -> np.ndarray:
+        """(images,): whether the answer is the label, or exactly the labels."""
+        return (self.decided == targets).reshape(len(targets), -1).all(1) & ~self.unsure
 
     def by_class(self) -> np.ndarray:
         """(images, classes) probabilities, where every class was kept."""
         return np.take_along_axis(self.probabilities, self.classes.argsort(1), axis=1)
 
-    def predicted(self, outputs: OutputSpec) -> Targets:
-        """The likeliest class, or each label that reaches its threshold, familiar or not."""
-        if not outputs.several_labels:
-            return self.classes[:, 0]
-        return self.by_class() >= [outputs.threshold_of(n) for n in range(len(outputs.classes))]
+
+def answer_shares(right: np.ndarray, unsure: np.ndarray) -> dict[str, float]:
+    """From two masks, the fractions of the images that are right, wrong and unanswered."""
+    masks = {"right": right, "wrong": ~right & ~unsure, "unsure": unsure}
+    return {name: float(mask.mean()) for name, mask in masks.items()}
 
 
-def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    """The 95% confidence interval of a proportion."""
-    spread = _Z_95**2 / count
-    centre = (share + spread / 2) / (1 + spread)
-    half = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
-    return max(0.0, centre - half), min(1.0, centre + half)
+class Share(NamedTuple):
+    """How many of some images have a property, with the share's 95% Wilson interval."""
+
+    hits: int
+    images: int
+    interval: tuple[float, float]
+
+    @classmethod
+    def of(cls, hits: np.ndarray, groups: np.ndarray, folds: int | None = None) -> Self:
+        """Shots of one thing are not independent, so the interval counts groups.
+
+        Groups of unequal size count as fewer, by Kish's effective sample size. If the hits are
+        out of so many `folds`, the final model learned from more images. The upper end then
+        allows for errors that fall in proportion, which is as fast as learning curves fall.
+        """
+        from scipy import stats
+
+        if not len(hits):
+            return cls(0, 0, (0.0, 1.0))
+        sizes = np.unique(groups, return_counts=True)[1]
+        trials = round(len(hits) ** 2 / int(sizes @ sizes))
+        test = stats.binomtest(round(hits.mean() * trials), trials)
+        low, high = map(float, test.proportion_ci(method="wilson"))
+        high += (1 - high) / folds if folds else 0
+        return cls(int(hits.sum()), len(hits), (low, high))
+
+    @property
+    def value(self) -> float:
+        return self.hits / max(1, self.images)
+
+    def differs_from(self, other: "Share") -> bool:
+        """By more than chance, at 95%: Newcombe's interval for the difference."""
+        low, high = sorted((self, other), key=lambda share: share.value)
+        chance = np.hypot(low.interval[1] - low.value, high.value - high.interval[0])
+        return bool(high.value - low.value > chance)
+
+    def __str__(self) -> str:
+        interval = "{:.1%} to {:.1%}".format(*self.interval)
+        return f"{self.hits:,} of {self.images:,} ({self.value:.1%}; 95% interval {interval})"
+
+
+def sign_test(changes: np.ndarray, groups: np.ndarray) -> tuple[float, bool]:
+    """McNemar's exact test, with a vote for each group. Return p, and whether most improved.
+
+    `changes` has 1 for each image that was fixed, -1 for each that was broken, and else 0.
+    """
+    from scipy import stats
+
+    net = np.bincount(groups, changes)
+    better, changed = int((net > 0).sum()), int((net != 0).sum())
+    return float(stats.binomtest(better, changed).pvalue) if changed else 1.0, 2 * better > changed
 
 
 class ClassMetrics(NamedTuple):
@@ -90,7 +130,7 @@ class ClassMetrics(NamedTuple):
 def per_class(targets: Targets, predicted: Targets, classes: int) -> list[ClassMetrics]:
     """For each class that occurs or was predicted. Both arrays have the same form."""
     if targets.ndim == 1:
-        parts = targets, predicted, targets[targets == predicted]
+        parts = targets, predicted[predicted != NOT_SURE], targets[targets == predicted]
         counts = [np.bincount(values, minlength=classes) for values in parts]
     else:
         counts = [marks.sum(0) for marks in (targets, predicted, targets & predicted)]

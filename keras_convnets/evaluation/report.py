@@ -8,7 +8,7 @@ import numpy as np
 from keras_convnets.core.files import PathLike
 from keras_convnets.data.classes import class_counts
 from keras_convnets.evaluation import pages
-from keras_convnets.evaluation.metrics import Calibration, precision_recall_curve
+from keras_convnets.evaluation.metrics import NOT_SURE, Calibration, precision_recall_curve
 from keras_convnets.evaluation.results import Results
 
 _MATRIX_CLASSES = 20
@@ -28,7 +28,9 @@ class Evaluation(Results):
         curve = None
         if one_class and len(self.classes) == 2 and len(counts) == 2 and counts.all():
             rarer = 1 - int(counts.argmax())
-            points = precision_recall_curve(self.labels == rarer, self.answers.by_class()[:, rarer])
+            points = precision_recall_curve(
+                self.labels == rarer, self.by_image.by_class()[:, rarer]
+            )
             curve = {"number": rarer, "chart": charts.precision_recall_chart(*points)}
         pages.write_page(
             path,
@@ -42,7 +44,9 @@ class Evaluation(Results):
             matrix=_confusion_matrix(self, [own.number for own in by_class]) if one_class else None,
             mistakes=_confident_mistakes(self),
             curve=curve,
-            calibration_charts=charts.calibration_charts(Calibration.of(self.answers, self.labels)),
+            calibration_charts=charts.calibration_charts(
+                Calibration.of(self.by_image, self.labels)
+            ),
             training_charts=charts.training_charts(self.history) if self.history else [],
         )
 
@@ -50,27 +54,29 @@ class Evaluation(Results):
 def _confusion_matrix(results: Results, classes: list[int]) -> dict[str, Any]:
     """Every class if they are few; else those in the most frequent confusions, pairs adjacent."""
     labels = results.labels.tolist()
-    counts = Counter(zip(labels, results.answers.classes[:, 0].tolist(), strict=True))
+    counts = Counter(zip(labels, results.by_image.decided.tolist(), strict=True))
     shown = classes
     if len(classes) > _MATRIX_CLASSES:
-        confused = [n for pair, _ in counts.most_common() if pair[0] != pair[1] for n in pair]
+        pairs = (pair for pair, _ in counts.most_common() if pair[1] not in (pair[0], NOT_SURE))
+        confused = [number for pair in pairs for number in pair]
         shown = list(dict.fromkeys(confused + classes))[:_MATRIX_CLASSES]
     totals = Counter(labels)
-    rows = [(true, totals[true], [counts[true, said] for said in shown]) for true in shown]
-    return {"classes": shown, "rows": rows, "partial": len(shown) < len(classes)}
+    columns = [*shown, NOT_SURE] if results.by_image.unsure.any() else shown
+    rows = [(true, totals[true], [counts[true, said] for said in columns]) for true in shown]
+    return {"columns": columns, "rows": rows, "partial": len(shown) < len(classes)}
 
 
 def _confident_mistakes(results: Results) -> list[dict[str, Any]]:
     """Each image's worst mistake: the class it was given or, with several labels, also missed."""
-    answers, labels = results.answers, results.labels
-    predicted = answers.predicted(results.outputs)
+    answers, labels = results.by_image, results.labels
     if labels.ndim == 1:
-        classes, probabilities = predicted, answers.probabilities[:, 0]
-        errors = np.where(predicted != labels, probabilities, 0)
+        classes = answers.decided
+        errors = probabilities = (answers.probabilities * answers.hits(classes)).sum(1)
     else:
-        by_label = np.where(predicted != labels, abs(answers.by_class() - labels), 0)
+        by_label = np.where(answers.decided != labels, abs(answers.by_class() - labels), 0)
         classes, errors = by_label.argmax(1), by_label.max(1)
         probabilities = answers.by_class()[np.arange(len(classes)), classes]
+    wrong = np.flatnonzero(~answers.are_right(labels) & ~answers.unsure)
     return [
         {
             "example": results.examples[row],
@@ -78,6 +84,5 @@ def _confident_mistakes(results: Results) -> list[dict[str, Any]]:
             "probability": probabilities[row],
             "labels": np.flatnonzero(labels[row]) if labels.ndim == 2 else [labels[row]],
         }
-        for row in np.argsort(-errors, kind="stable")[:_MISTAKES]
-        if errors[row]
+        for row in wrong[np.argsort(-errors[wrong], kind="stable")[:_MISTAKES]]
     ]

@@ -12,7 +12,8 @@ from keras_convnets.core.specs import Classes
 from keras_convnets.data.classes import Targets, class_counts
 from keras_convnets.data.examples import Example, Problem
 from keras_convnets.evaluation import metrics
-from keras_convnets.evaluation.metrics import Answers, Calibration, ClassMetrics, wilson_interval
+from keras_convnets.evaluation.metrics import Answers, Calibration, ClassMetrics, Share
+from keras_convnets.evaluation.promises import PromiseCheck, check_promises
 
 
 @dataclass(frozen=True)
@@ -25,19 +26,22 @@ class Contender:
     answers: Answers
     views: float | None = None  # per image, as are the seconds
     seconds: float | None = None
+    folds: int | None = None  # if the answers are out of fold
 
 
 @dataclass(frozen=True)
 class Results:
     """`top1`, `top5` and the report's details are of the last contender.
 
-    That is the ensemble, if there is one, under the last protocol.
+    That is the ensemble, if there is one, under the last protocol. `top1` and `top5` go by the
+    likeliest classes; `answers`, recall and precision by what `predict` answers.
     """
 
     data: str
     outputs: OutputSpec = field(repr=False)
     examples: Sequence[Example] = field(repr=False)
     labels: Targets = field(repr=False)
+    groups: np.ndarray = field(repr=False)  # shots of one thing share a number
     contenders: list[Contender] = field(repr=False)
     white_level: int = field(repr=False)
     skipped: list[Problem] = field(repr=False)  # files that could not be scored
@@ -50,8 +54,13 @@ class Results:
         return self.outputs.classes
 
     @property
-    def answers(self) -> Answers:
+    def by_image(self) -> Answers:
         return self.contenders[-1].answers
+
+    @property
+    def answers(self) -> dict[str, float]:
+        """The fractions `right`, `wrong` and `unsure` of all the images."""
+        return metrics.answer_shares(self.by_image.are_right(self.labels), self.by_image.unsure)
 
     @property
     def images(self) -> int:
@@ -59,11 +68,11 @@ class Results:
 
     @property
     def top1(self) -> float:
-        return self.answers.accuracy(self.labels)
+        return float(self.by_image.in_top(self.labels).mean())
 
     @property
     def top5(self) -> float:
-        return self.answers.accuracy(self.labels, 5)
+        return float(self.by_image.in_top(self.labels, 5).mean())
 
     @property
     def baseline(self) -> float:
@@ -71,9 +80,7 @@ class Results:
         return float(class_counts(self.labels).max() / self.images)
 
     def per_class(self) -> list[ClassMetrics]:
-        return metrics.per_class(
-            self.labels, self.answers.predicted(self.outputs), len(self.classes)
-        )
+        return metrics.per_class(self.labels, self.by_image.decided, len(self.classes))
 
     def rows(self) -> list[dict[str, Any]]:
         """The figures and the cost of each model and protocol."""
@@ -82,20 +89,21 @@ class Results:
                 "model": contender.model,
                 "protocol": contender.protocol,
                 "method": contender.method,
-                **self._figures(contender.answers),
+                **self._figures(contender.answers, contender.folds),
                 "views_per_image": contender.views,
                 "seconds_per_image": contender.seconds,
             }
             for contender in self.contenders
         ]
 
-    def _figures(self, answers: Answers) -> dict[str, Any]:
+    def _figures(self, answers: Answers, folds: int | None) -> dict[str, Any]:
         figures: dict[str, Any] = {}
         for top in (1, 5):
-            figures[f"top{top}"] = share = answers.accuracy(self.labels, top)
-            figures[f"top{top}_interval"] = wilson_interval(share, self.images)
-        predicted = answers.predicted(self.outputs)
+            share = Share.of(answers.in_top(self.labels, top), self.groups, folds)
+            figures |= {f"top{top}": share.value, f"top{top}_interval": share.interval}
+        predicted = answers.decided
         figures |= {
+            "answers": metrics.answer_shares(answers.are_right(self.labels), answers.unsure),
             "balanced": metrics.mean_recall(self.labels, predicted),
             "baseline": self.baseline,
             "calibration_error": Calibration.of(answers, self.labels).expected_error,
@@ -109,25 +117,8 @@ class Results:
             figures["auc"] = metrics.area_under_roc(self.labels == 1, answers.by_class()[:, 1])
         return figures
 
-    def thresholds(self) -> list[dict[str, Any]]:
-        """With one class for each image, what each threshold finds here and what it costs."""
-        rows = []
-        for number, threshold in enumerate(
-            () if self.outputs.several_labels else self.outputs.thresholds
-        ):
-            if threshold is not None:
-                answered, is_true = self.answers.decided == number, self.labels == number
-                rows.append(
-                    {
-                        "class": self.classes.names[number],
-                        "threshold": threshold,
-                        "images": int(is_true.sum()),
-                        "found": int(answered[is_true].sum()),
-                        "other_images": int((~is_true).sum()),
-                        "false_alarms": int(answered[~is_true].sum()),
-                    }
-                )
-        return rows
+    def promises(self) -> list[PromiseCheck]:
+        return check_promises(self.outputs, self.by_image.decided, self.labels, self.groups)
 
     def to_dict(self) -> dict[str, Any]:
         """What `evaluate --json` prints."""
@@ -135,6 +126,7 @@ class Results:
         return {
             "data": self.data,
             "images": self.images,
+            "groups": len(set(self.groups)),
             **rows[-1],
             "results": rows,
             "classes": [
@@ -146,7 +138,7 @@ class Results:
                 }
                 for number, images, precision, recall in self.per_class()
             ],
-            "thresholds": self.thresholds(),
+            "thresholds": [promise.to_dict() for promise in self.promises()],
             "skipped": [
                 {"file": problem.file, "error": problem.reason} for problem in self.skipped
             ],

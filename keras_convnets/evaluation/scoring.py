@@ -11,12 +11,16 @@ from keras_convnets.core.outputs import OutputSpec
 from keras_convnets.data.classes import class_names_in, outputs_for, targets_of, unknown_classes
 from keras_convnets.data.examples import DataSet, Example, Problem
 from keras_convnets.data.images.survey import announce, announce_counts
+from keras_convnets.data.splits import Split
 from keras_convnets.evaluation.metrics import Answers
 from keras_convnets.evaluation.report import Evaluation
 from keras_convnets.evaluation.results import Contender, count_reasons
-from keras_convnets.evaluation.selection import Candidate, Selection, select
+from keras_convnets.evaluation.selection import Selection, select
 from keras_convnets.inference.ensemble import Ensemble
+from keras_convnets.inference.keras_predictor import KerasPredictor
 from keras_convnets.inference.protocols import Protocol
+from keras_convnets.runs.provenance import Provenance
+from keras_convnets.runs.scores import RunScores
 
 Problems = dict[int, Problem]  # by the example's place in the selection
 
@@ -77,24 +81,40 @@ def run_ensemble(
 
 
 def run_or_recall(
-    candidate: Candidate, ensemble: Ensemble, selection: Selection
+    model: Provenance, ensemble: Ensemble, selection: Selection
 ) -> tuple[Contender, Problems]:
     """Score one model, with its run's out-of-fold scores for the images that it learned from."""
-    memory, outputs = candidate.memory, ensemble.outputs
-    places = np.full(len(selection.examples), -1)
-    if selection.needs_estimates and memory:
-        places = memory.estimates_of(selection.digests)
-    live = np.flatnonzero(places < 0)
-    (contender,), problems = run_ensemble(ensemble, [selection.examples[row] for row in live])
+    examples, outputs = selection.examples, ensemble.outputs
+    places = np.full(len(examples), -1)
+    if selection.needs_estimates:
+        places = model.estimates_of(selection.images)
+    live, stored = np.flatnonzero(places < 0), np.flatnonzero(places >= 0)
+    (contender,), problems = run_ensemble(ensemble, [examples[row] for row in live])
     answers = _placeholders(outputs, len(places))
     _fill(answers, live, contender.answers)
-    if memory and memory.scores and len(live) < len(places):
-        recalled = memory.scores.estimate.where(places[places >= 0])
-        _fill(answers, np.flatnonzero(places >= 0), recalled.answers(outputs))
-        contender = replace(
-            contender, method="out of fold, from training", views=None, seconds=None
+    if len(stored) and model.scores and model.split:
+        _fill(
+            answers,
+            stored,
+            estimated_answers(model.scores, outputs, model.split).rows(places[stored]),
         )
+        name = contender.model
+        if not isinstance(model.predictor, KerasPredictor):
+            name = f"the model behind {name}"
+            selection.notes.append(
+                f"These figures are those of {name}. The export itself was not run: to measure "
+                "it, score new images."
+            )
+        method, folds = "out of fold, from training", model.split.fold_count
+        contender = Contender(name, contender.protocol, method, answers, folds=folds)
     return replace(contender, answers=answers), {int(live[row]): p for row, p in problems.items()}
+
+
+def estimated_answers(scores: RunScores, outputs: OutputSpec, split: Split) -> Answers:
+    """For the rows of `scores.estimate`."""
+    _, probabilities, novelty = scores.estimate
+    decisions = scores.estimated_decisions(outputs, split)
+    return Answers.of(probabilities, decisions, novelty[:, 0], outputs.several_labels)
 
 
 def announce_selection(selection: Selection, problems: Problems) -> np.ndarray:
@@ -119,13 +139,13 @@ def leave_out_unknown_classes(selection: Selection, known: np.ndarray) -> None:
 
 
 def score(
-    candidates: Sequence[Candidate],
+    models: Sequence[Provenance],
     ensembles: Sequence[Ensemble],
     dataset: DataSet,
     split: str | None,
 ) -> Evaluation:
-    """The ensembles are those same candidates under different protocols."""
-    first, outputs = candidates[0].predictor, ensembles[0].outputs
+    """The ensembles are those same models under different protocols."""
+    first, outputs = models[0].predictor, ensembles[0].outputs
     if dataset.several_labels and not outputs.several_labels:
         raise UserError(
             f"{dataset.title} has several labels for an image, but {first.name} gives one."
@@ -138,21 +158,23 @@ def score(
         known = outputs_of(examples).keys()
         return np.array([known >= set(example.labels) for example in examples], bool)
 
-    selection = select(dataset, split, candidates, has_known_classes)
+    selection = select(dataset, split, models, has_known_classes)
     index = outputs_of(selection.examples)
     if unknown := [name for name in class_names_in(selection.examples) if name not in index]:
         # In the training folder these are classes that came later. Elsewhere they are a mistake.
         if not selection.has_training_images:
             raise unknown_classes(unknown, outputs.classes, first.name)
         leave_out_unknown_classes(selection, has_known_classes(selection.examples))
-    contenders, problems = _contenders(candidates, ensembles, selection)
+    contenders, problems = _contenders(models, ensembles, selection)
     scored = announce_selection(selection, problems)
     selection.keep(scored)
+    labels = targets_of(selection.examples, index, len(outputs.classes), outputs.several_labels)
     return Evaluation(
         data=selection.title,
         outputs=outputs,
         examples=selection.examples,
-        labels=targets_of(selection.examples, index, len(outputs.classes), outputs.several_labels),
+        labels=labels,
+        groups=selection.groups(models, labels),
         contenders=[replace(c, answers=c.answers.rows(scored)) for c in contenders],
         white_level=first.spec.white_level,
         skipped=selection.skipped,
@@ -162,7 +184,7 @@ def score(
 
 
 def _contenders(
-    candidates: Sequence[Candidate], ensembles: Sequence[Ensemble], selection: Selection
+    models: Sequence[Provenance], ensembles: Sequence[Ensemble], selection: Selection
 ) -> tuple[list[Contender], Problems]:
     if selection.needs_estimates:
         (member, *others), protocols = ensembles[0].members, ensembles[0].protocols
@@ -171,7 +193,7 @@ def _contenders(
                 f"Every image in {selection.title} was used in training, and the estimate from "
                 "training is only for one model under its own protocol. Score other data."
             )
-        contender, problems = run_or_recall(candidates[0], ensembles[0], selection)
+        contender, problems = run_or_recall(models[0], ensembles[0], selection)
         return [contender], problems
     contenders, problems = [], {}
     for ensemble in ensembles:

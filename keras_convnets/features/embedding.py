@@ -103,7 +103,10 @@ class Embeddings:
         context = repr((*model, self.columns))
 
         def key(image: int, view: int, name: str) -> str:
-            return f"{context} {name} {self._view_name(image, view)}"
+            own = self._images[image]
+            # An array's digest is of its bytes alone, which other shapes and types may share.
+            looks = f"{own.size} {own.thumbnail.hex()}" if own.example.fetch else ""
+            return f"{context} {name} {self._view_name(image, view)} {looks}"
 
         missing = []
         for item in wanted:

@@ -1,128 +1,171 @@
-"""Ridge regression from embeddings to 0/1 targets, with out-of-fold scores.
+"""Ridge regression with an unpenalised intercept, and its out-of-fold scores.
 
-Nothing is stepped towards: each solution is one Cholesky factorisation.
+Without the intercept, centred features would let the other folds encode a held-out label.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
+from scipy import linalg
 
-from keras_convnets.heads.scaling import in_chunks
-
-# From a view's number and images' rows to their (images, features) float32 embeddings.
-Features = Callable[[int, np.ndarray], np.ndarray]
 Views = tuple[int, ...]  # the first is 0, the image as it is, which is the one that is scored
 
-# Past this many embeddings, a matrix of features by features is the cheaper one to factorise.
-MOST_ROWS_FOR_KERNEL = 8000
+# Past this many images times views, a matrix of features by features is the cheaper one.
+MAX_KERNEL_ROWS = 8000
+
+_CHUNK_ROWS = 1000  # their features take about 100 MB
+# As a share of the matrix's trace. Under a smaller penalty, float32 cannot factorise duplicates.
+_MIN_PENALTY = 1e-6
 
 
-def _factor(matrix: np.ndarray, penalty: float) -> tuple[np.ndarray, bool]:
-    """The Cholesky factor of a symmetric matrix plus the penalty. It overwrites the matrix."""
-    from scipy import linalg
+class Features(Protocol):
+    """A (views, images, features) float32 array, or what reads as one without being in memory."""
 
-    matrix[np.diag_indices_from(matrix)] += penalty
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, view_and_images: tuple[int, np.ndarray], /) -> np.ndarray: ...
+
+
+def in_chunks(rows: np.ndarray) -> list[np.ndarray]:
+    """At least one chunk, even of no rows."""
+    return np.split(rows, range(_CHUNK_ROWS, len(rows), _CHUNK_ROWS))
+
+
+def _cholesky(matrix: np.ndarray, penalty: float) -> tuple[np.ndarray, bool]:
+    """The factor of a symmetric matrix's upper half plus the penalty. It overwrites the matrix."""
+    matrix[np.diag_indices_from(matrix)] += max(penalty, _MIN_PENALTY * matrix.trace())
     return linalg.cho_factor(matrix.T, lower=True, overwrite_a=True, check_finite=False)
 
 
-def _solve(factor: tuple[np.ndarray, bool], right: np.ndarray) -> np.ndarray:
-    from scipy import linalg
-
-    return linalg.cho_solve(factor, right, check_finite=False)
-
-
 class KernelRidge:
-    """For fewer embeddings than features. One inverse gives every fold's scores.
+    """For fewer rows than features. One inverse gives the scores without any set of images.
 
-    With A the inverse of (X X' + penalty), leaving a fold f out changes its targets' fit by
-    exactly -inverse(A[f, f]) (A Y)[f].
+    With A the inverse of (X X' + penalty), less the intercept's direction, leaving out the rows s
+    changes their fit from Y[s] by exactly -inverse(A[s, s]) (A Y)[s].
     """
 
-    def __init__(
-        self, features: Features, views: int, targets: np.ndarray, folds: np.ndarray
-    ) -> None:
-        self._targets, self._folds, rows = targets, folds, np.arange(len(targets))
-        width = features(0, rows[:1]).shape[1]
-        self._features = np.empty((views * len(rows), width), np.float32)
-        for view in range(views):
-            for chunk in in_chunks(rows):
-                self._features[view * len(rows) + chunk] = features(view, chunk)
+    def __init__(self, features: Features, targets: np.ndarray, folds: np.ndarray) -> None:
+        """`targets` are (images, classes) float32, and `folds` are (images,) numbers."""
+        self._targets, self._folds = targets, folds
+        self._features = np.empty(features.shape, np.float32)
+        for view, own in enumerate(self._features):
+            for rows in in_chunks(np.arange(len(targets))):
+                own[rows] = features[view, rows]
+        self._features = self._features.reshape(-1, features.shape[-1])
         self._kernel = self._features @ self._features.T
 
-    def _system(self, views: Views, images: np.ndarray, penalty: float) -> tuple[np.ndarray, tuple]:
-        rows = np.concatenate([view * len(self._targets) + images for view in views])
+    def _solve(
+        self, views: Views, penalty: float, images: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The kernel's rows, its factor, the dual coefficients and the intercept."""
+        rows = np.concatenate([view * len(images) + np.flatnonzero(images) for view in views])
         # Each image counts once, however many views it has.
-        return rows, _factor(self._kernel[np.ix_(rows, rows)], penalty * len(views))
+        factor = _cholesky(self._kernel[np.ix_(rows, rows)], penalty * len(views))
+        targets = np.tile(self._targets[images], (len(views), 1))
+        by_one = linalg.cho_solve(factor, np.ones(len(rows), np.float32), check_finite=False)
+        intercept = by_one @ targets / by_one.sum()
+        dual = linalg.cho_solve(factor, targets - intercept, check_finite=False)
+        return rows, factor[0], dual, intercept
 
-    def out_of_fold(self, views: Views, penalties: Sequence[float]) -> list[np.ndarray]:
-        """For each penalty, (images, classes) scores by a solution without the image's fold."""
-        return [self._out_of_fold(views, penalty) for penalty in penalties]
+    def fit(
+        self, views: Views, penalty: float, images: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The (features, classes) weights and (classes,) intercept, on the images in this mask."""
+        rows, _, dual, intercept = self._solve(views, penalty, images)
+        coefficients = np.zeros((len(self._features), dual.shape[1]), np.float32)
+        coefficients[rows] = dual
+        return self._features.T @ coefficients, intercept
 
-    def _out_of_fold(self, views: Views, penalty: float) -> np.ndarray:
-        from scipy.linalg import lapack
+    def out_of_fold(
+        self, views: Views, penalties: Sequence[float], holdouts: Sequence[np.ndarray]
+    ) -> list[list[np.ndarray]]:
+        """For each penalty and each holdout mask, (images, classes) scores.
 
-        _, factor = self._system(views, np.arange(len(self._targets)), penalty)
-        coefficients = _solve(factor, np.tile(self._targets, (len(views), 1)))
-        inverse, _ = lapack.spotri(factor[0], lower=True, overwrite_c=True)  # its lower half
-        scores = self._targets.copy()
-        for fold in np.unique(self._folds):
-            images = np.flatnonzero(self._folds == fold)
-            rows = np.flatnonzero(np.tile(self._folds == fold, len(views)))
-            block = _factor(inverse[np.ix_(rows, rows)].T, 0)
-            scores[images] -= _solve(block, coefficients[rows])[: len(images)]
-        return scores
+        Each image is scored by a solution without its own fold and without the holdout.
+        """
+        return [self._out_of_fold(views, penalty, holdouts) for penalty in penalties]
 
-    def weights(self, views: Views, penalty: float, images: np.ndarray) -> np.ndarray:
-        """The (features, classes) solution on the images in this mask."""
-        rows, factor = self._system(views, np.flatnonzero(images), penalty)
-        coefficients = np.zeros((len(self._features), self._targets.shape[1]), np.float32)
-        coefficients[rows] = _solve(factor, np.tile(self._targets[images], (len(views), 1)))
-        return self._features.T @ coefficients
+    def _out_of_fold(
+        self, views: Views, penalty: float, holdouts: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        _, factor, dual, _ = self._solve(views, penalty, np.ones(len(self._folds), bool))
+        inverse, _ = linalg.lapack.spotri(factor, lower=True, overwrite_c=True)  # its lower half
+        by_one = linalg.blas.ssymv(1.0, inverse, np.ones(len(inverse), np.float32), lower=True)
+        inverse = linalg.blas.ssyr(-1 / by_one.sum(), by_one, a=inverse, lower=1, overwrite_a=1)
+        scores_without: dict[bytes, np.ndarray] = {}  # two folds leave each other out alike
+
+        def scores_of(left_out: np.ndarray) -> np.ndarray:
+            if left_out.all():
+                return np.zeros_like(self._targets)
+            if (key := left_out.tobytes()) not in scores_without:
+                rows = np.flatnonzero(np.tile(left_out, len(views)))
+                block = np.tril(inverse[np.ix_(rows, rows)])
+                change = np.linalg.solve(block + np.tril(block, -1).T, dual[rows])
+                scores_without[key] = self._targets[left_out] - change[: left_out.sum()]
+            return scores_without[key]
+
+        results = [np.empty_like(self._targets) for _ in holdouts]
+        for scores, holdout in zip(results, holdouts, strict=True):
+            for held in (self._folds == fold for fold in np.unique(self._folds)):
+                scores[held] = scores_of(held | holdout)[held[held | holdout]]
+        return results
 
 
 class StreamingRidge:
-    """For any number of embeddings, read a chunk at a time. Time grows linearly, and memory not."""
+    """`KernelRidge` for any number of rows, read a chunk at a time. Its memory does not grow."""
 
     def __init__(self, features: Features, targets: np.ndarray, folds: np.ndarray) -> None:
         self._features, self._targets, self._folds = features, targets, folds
         self._totals = lru_cache(1)(lambda views: self._sums(views, np.ones(len(targets), bool)))
 
-    def _sums(self, views: Views, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The upper half of X'X, and X'Y."""
-        from scipy.linalg import blas
-
-        width = self._features(0, np.arange(1)).shape[1]
-        gram = np.zeros((width, width), np.float32)
+    def _sums(self, views: Views, images: np.ndarray) -> list[np.ndarray]:
+        """The upper half of X'X, X'Y, and the column sums of X and of Y."""
+        width = self._features.shape[-1]
+        gram, x_sum = np.zeros((width, width), np.float32), np.zeros(width, np.float32)
         moments = np.zeros((width, self._targets.shape[1]), np.float32)
         for view in views:
             for rows in filter(len, in_chunks(np.flatnonzero(images))):
-                x = self._features(view, rows)
-                blas.ssyrk(1.0, x.T, 1.0, gram.T, lower=True, overwrite_c=True)
+                x = self._features[view, rows]
+                linalg.blas.ssyrk(1.0, x.T, 1.0, gram.T, lower=True, overwrite_c=True)
                 moments += x.T @ self._targets[rows]
-        return gram, moments
+                x_sum += x.sum(0)
+        return [gram, moments, x_sum, len(views) * self._targets[images].sum(0)]
 
     def _solutions(
-        self, views: Views, penalties: Sequence[float], left_out: np.ndarray
-    ) -> list[np.ndarray]:
-        gram, moments = self._sums(views, left_out)
-        total_gram, total_moments = self._totals(views)
-        np.subtract(total_gram, gram, out=gram)
-        return [
-            _solve(_factor(gram.copy(), p * len(views)), total_moments - moments) for p in penalties
-        ]
+        self, views: Views, penalties: Sequence[float], images: np.ndarray
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        pairs = zip(self._totals(views), self._sums(views, ~images), strict=True)
+        gram, moments, x_sum, y_sum = (np.subtract(total, part, out=part) for total, part in pairs)
+        count = np.float32(max(1, len(views) * images.sum()))
+        linalg.blas.ssyr(-1 / count, x_sum, a=gram.T, lower=1, overwrite_a=1)  # centres it
+        moments -= np.outer(x_sum, y_sum / count)
+        solutions = []
+        for penalty in penalties:
+            factor = _cholesky(gram.copy(), penalty * len(views))
+            weights = linalg.cho_solve(factor, moments, check_finite=False)
+            solutions.append((weights, (y_sum - x_sum @ weights) / count))
+        return solutions
 
-    def out_of_fold(self, views: Views, penalties: Sequence[float]) -> list[np.ndarray]:
-        """For each penalty, (images, classes) scores by a solution without the image's fold."""
+    def fit(
+        self, views: Views, penalty: float, images: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return self._solutions(views, [penalty], images)[0]
+
+    def out_of_fold(
+        self, views: Views, penalties: Sequence[float], holdouts: Sequence[np.ndarray]
+    ) -> list[list[np.ndarray]]:
+        """Every holdout gets the plain out-of-fold scores, since each would cost as much again.
+
+        With so many rows, a holdout hardly moves the few settings that others' scores decide.
+        """
         scores = [np.empty_like(self._targets) for _ in penalties]
         for fold in np.unique(self._folds):
-            solutions = self._solutions(views, penalties, self._folds == fold)
+            solutions = self._solutions(views, penalties, self._folds != fold)
             for rows in in_chunks(np.flatnonzero(self._folds == fold)):
-                x = self._features(0, rows)
-                for own, weights in zip(scores, solutions, strict=True):
-                    own[rows] = x @ weights
-        return scores
-
-    def weights(self, views: Views, penalty: float, images: np.ndarray) -> np.ndarray:
-        """The (features, classes) solution on the images in this mask."""
-        return self._solutions(views, [penalty], ~images)[0]
+                x = self._features[0, rows]
+                for own, (weights, intercept) in zip(scores, solutions, strict=True):
+                    own[rows] = x @ weights + intercept
+        return [[own] * len(holdouts) for own in scores]

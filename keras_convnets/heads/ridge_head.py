@@ -1,139 +1,190 @@
-"""Solving for the head on every stage, and choosing its settings on out-of-fold scores."""
+"""A ridge classifier whose settings are chosen, and whose score is estimated, on folds.
+
+The estimate is nested: a fold is scored by a head whose weights, views, penalty, offsets and
+temperature all come from the other folds.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from keras_convnets.core.outputs import OutputSpec, to_probabilities
+from keras_convnets.core.outputs import Kind
 from keras_convnets.data.classes import Targets, indicators
-from keras_convnets.heads import ridge
-from keras_convnets.heads.calibration import fit_logits, fit_temperature, image_weights
-from keras_convnets.heads.scaling import Standardized
-from keras_convnets.recipes.schema import Recipe
-from keras_convnets.training.sgd.objective import Objective
-from keras_convnets.training.views import CHANGES
+from keras_convnets.heads import calibration, ridge
 
-_PENALTIES = (0.012, 0.08, 0.5)  # beside embeddings of length 1
-_FOLDS_WHEN_STREAMING = 5  # there, each fold costs a factorisation
+_PENALTIES = (0.08, 0.012, 0.5)  # beside rows of length 1; the first wins a tie
 # A kind of view is dropped if it clearly raises the loss, as mirroring does for text.
 _HARM = 0.05
 _STANDARD_ERRORS = 2
 
 
-@dataclass(frozen=True, eq=False)
-class Settings:
+@dataclass(frozen=True)
+class HeadOptions:
+    classes: int
+    kind: Kind = Kind.ONE_CLASS
+    views: Sequence[frozenset[str]] = (frozenset(),)  # the changes that made each view
+    penalty: float | None = None  # None lets the folds choose
+    rare_classes: float = 0.0
+    calibrate: bool = True
+
+
+class Settings(NamedTuple):
+    """What the folds chose."""
+
     views: ridge.Views
     penalty: float
     scale: float  # from the regression's scores to logits, with the offsets
-    offsets: np.ndarray
+    offsets: np.ndarray  # (classes,)
     temperature: float
 
 
-class HeadSolver:
+class RidgeHead(NamedTuple):
+    """Its logits are (features @ kernel + bias) / settings.temperature."""
+
+    kernel: np.ndarray  # (features, classes)
+    bias: np.ndarray  # (classes,)
+    settings: Settings
+
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        return (features @ self.kernel + self.bias) / np.float32(self.settings.temperature)
+
+
+class HeadFit(NamedTuple):
+    head: RidgeHead  # from every image
+    without_holdout: RidgeHead | None
+    scored: np.ndarray  # (images,) a mask of those whose logits below mean something
+    out_of_fold: np.ndarray  # (images, classes) logits under `head`'s settings, to choose by
+    estimate: np.ndarray  # (images, classes) logits from nested folds, to report
+
+
+def fold_limit(views: int, images: int) -> int:
+    """The most folds that are worth their time. When streaming, each costs a factorisation."""
+    return 10 if views * images <= ridge.MAX_KERNEL_ROWS else 5
+
+
+def fit_ridge_head(
+    features: ridge.Features,
+    targets: Targets,
+    folds: np.ndarray,
+    options: HeadOptions,
+    memorised: np.ndarray | None = None,
+    holdout: np.ndarray | None = None,
+    nested: bool = True,
+) -> HeadFit:
+    """Choose a head's settings on the folds, and solve it on all the images.
+
+    Args:
+        features: (views, images, features), scaled.
+        targets: (images,) class numbers, or (images, classes) booleans.
+        folds: (images,) fold numbers.
+        memorised: A mask of images that the features' network was trained on. They are learned
+            from, but neither scored nor chosen on.
+        holdout: A mask of images to fit a second head without, for fine-tuning to start from.
+        nested: Whether the estimate is needed. If not, it is the out-of-fold logits.
+    """
+    nothing = np.zeros(len(folds), bool)
+    outer = [folds == fold for fold in np.unique(folds)] if nested else []
+    holdouts = [nothing, *outer, *([] if holdout is None else [holdout])]
+    memorised = nothing if memorised is None else memorised
+    search = _Search(features, targets, folds, options, memorised, holdouts)
+    settings = search.choose(0)
+    out_of_fold = search.logits(settings)
+    estimate = out_of_fold.copy()
+    for number, held in enumerate(outer, 1):
+        estimate[held] = search.logits(search.choose(number))[held]
+    second = None if holdout is None else search.head(search.choose(-1), ~holdout)
+    return HeadFit(search.head(settings, ~nothing), second, search.scored(0), out_of_fold, estimate)
+
+
+class _Search:
+    """Chooses settings as if one of the `holdouts`, given by its number, were not there."""
+
     def __init__(
         self,
-        features: Standardized,
+        features: ridge.Features,
         targets: Targets,
         folds: np.ndarray,
-        outputs: OutputSpec,
-        recipe: Recipe,
+        options: HeadOptions,
+        memorised: np.ndarray,
+        holdouts: list[np.ndarray],
     ) -> None:
-        self._features, self._targets, self._kind, self._recipe = (
-            features,
-            targets,
-            outputs.kind,
-            recipe,
-        )
-        self._views = features.embeddings.views
-        self._penalties = (recipe.penalty,) if recipe.penalty else _PENALTIES
-        self._truth = indicators(targets, len(outputs.classes))
-        self._weights = image_weights(targets, len(outputs.classes), recipe.rare_classes)
-        centred = (self._truth - self._truth.mean(0)).astype(np.float32)
-        self._ridge: ridge.KernelRidge | ridge.StreamingRidge
-        if len(targets) * len(self._views) <= ridge.MOST_ROWS_FOR_KERNEL:
-            self._folds, self._first = folds, 0
-            self._ridge = ridge.KernelRidge(features, len(self._views), centred, folds)
-        else:  # the covariances would take gigabytes, and are left for fine-tuning
-            self._folds, self._first = folds % _FOLDS_WHEN_STREAMING, features.first_mean
-            self._ridge = ridge.StreamingRidge(
-                lambda view, rows: features(view, rows, self._first), centred, self._folds
-            )
-        self._trials: dict[tuple[ridge.Views, float], tuple[np.ndarray, np.ndarray]] = {}
+        self._targets, self._folds, self._options = targets, folds, options
+        self._memorised, self._holdouts = memorised, holdouts
+        self._truth = indicators(targets, options.classes)
+        self._penalties = (options.penalty,) if options.penalty else _PENALTIES
+        fits = features.shape[0] * features.shape[1] <= ridge.MAX_KERNEL_ROWS
+        solver = ridge.KernelRidge if fits else ridge.StreamingRidge
+        self._ridge = solver(features, self._truth.astype(np.float32), folds)
+        self._scores: dict[tuple[ridge.Views, float], list[np.ndarray]] = {}
 
-    @cached_property
-    def testable(self) -> np.ndarray:
-        """A mask of the images whose class is still there when their fold is left out."""
-        testable = np.empty(len(self._folds), bool)
+    def scored(self, holdout: int) -> np.ndarray:
+        """A mask of the new images whose class is still there when their fold is left out."""
+        kept, scored = ~self._holdouts[holdout], np.zeros(len(self._folds), bool)
         for held in (self._folds == fold for fold in np.unique(self._folds)):
-            known = self._truth[~held].any(0)
-            testable[held] = (
-                known[self._targets[held]] if self._targets.ndim == 1 else (~held).any()
-            )
-        return testable
+            known = self._truth[kept & ~held].any(0)
+            scored[held] = known[self._targets[held]] if self._targets.ndim == 1 else known.any()
+        return scored & kept & ~self._memorised
 
-    def _tried(
+    def _out_of_fold(
         self, views: ridge.Views, penalties: Sequence[float]
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each penalty, the out-of-fold scores and each image's weighted loss."""
-        new = [penalty for penalty in penalties if (views, penalty) not in self._trials]
-        for penalty, scores in zip(
-            new, self._ridge.out_of_fold(views, new) if new else (), strict=True
-        ):
-            scale, offsets = self._fit_logits(scores, self.testable)
-            losses = Objective(self._kind).losses(scale * scores + offsets, self._truth.astype("f"))
-            self._trials[views, penalty] = scores, self._weights * losses.numpy()
-        return [self._trials[views, penalty] for penalty in penalties]
+    ) -> list[list[np.ndarray]]:
+        if new := [penalty for penalty in penalties if (views, penalty) not in self._scores]:
+            solved = self._ridge.out_of_fold(views, new, self._holdouts)
+            self._scores |= {(views, p): scores for p, scores in zip(new, solved, strict=True)}
+        return [self._scores[views, penalty] for penalty in penalties]
 
-    def _fit_logits(self, scores: np.ndarray, rows: np.ndarray) -> tuple[float, np.ndarray]:
-        return fit_logits(scores[rows], self._targets[rows], self._kind, self._recipe.rare_classes)
+    def choose(self, holdout: int) -> Settings:
+        options, rows = self._options, self.scored(holdout)
+        targets, truth = self._targets[rows], self._truth[rows]
+        weights = calibration.image_weights(targets, options.rare_classes)
 
-    def _harmless_views(self, rows: np.ndarray) -> ridge.Views:
-        """Try each kind of change on its own, beside the images as they are."""
+        def trial(scores: list[np.ndarray]) -> tuple[np.ndarray, float, np.ndarray]:
+            """Each image's weighted loss, and the scale and offsets that give it."""
+            own = scores[holdout][rows]
+            scale, offsets = calibration.fit_scale_and_offsets(
+                own, targets, options.kind, options.rare_classes
+            )
+            losses = calibration.cross_entropy(scale * own + offsets, truth, options.kind)
+            return weights * losses, scale, offsets
 
         def losses(*views: int) -> np.ndarray:
-            middle = self._penalties[len(self._penalties) // 2]
-            return self._tried(views, [middle])[0][1][rows]
+            return trial(self._out_of_fold(views, self._penalties[:1])[0])[0]
 
-        def does_harm(change: str) -> bool:
-            rises = losses(0, self._views.index(frozenset({change}))) - losses(0)
-            chance = _STANDARD_ERRORS * rises.std() / np.sqrt(len(rises))
-            return bool(rises.mean() > max(chance, _HARM * losses(0).mean()))
+        # Each kind of change is tried on its own, beside the images as they are.
+        single = {view: options.views.index(view) for view in options.views if len(view) == 1}
+        plain = losses(0) if single and rows.any() else None
+        harmful = [
+            v for v, n in single.items() if plain is not None and _harms(plain, losses(0, n))
+        ]
+        views = tuple(
+            n for n, view in enumerate(options.views) if not any(h <= view for h in harmful)
+        )
 
-        harmful = {change for change in CHANGES if {change} in self._views and does_harm(change)}
-        return tuple(number for number, view in enumerate(self._views) if not view & harmful)
-
-    def choose(self, rows: np.ndarray) -> Settings:
-        """The settings that the out-of-fold scores of the images in this mask favour."""
-        rows = rows & self.testable
-        views = self._harmless_views(rows)
-        trials = self._tried(views, self._penalties)
-        best = int(np.argmin([losses[rows].sum() for _, losses in trials]))
-        scores = trials[best][0]
-        scale, offsets = self._fit_logits(scores, rows)
+        scores = self._out_of_fold(views, self._penalties)
+        trials = list(map(trial, scores))
+        best = int(np.argmin([losses.sum() for losses, _, _ in trials]))
+        _, scale, offsets = trials[best]
+        logits = scale * scores[best][holdout][rows] + offsets
         temperature = 1.0
-        if self._recipe.calibrate:
-            temperature = fit_temperature(
-                scale * scores[rows] + offsets, self._targets[rows], self._kind
-            )
+        if options.calibrate:
+            temperature = calibration.fit_temperature(logits, targets, options.kind)
         return Settings(views, self._penalties[best], scale, offsets, temperature)
 
-    def out_of_fold_logits(self, settings: Settings) -> np.ndarray:
-        """(images, classes), after the temperature."""
-        ((scores, _),) = self._tried(settings.views, [settings.penalty])
+    def logits(self, settings: Settings) -> np.ndarray:
+        """(images, classes), each by weights that were solved without its fold."""
+        scores = self._scores[settings.views, settings.penalty][0]
         return (settings.scale * scores + settings.offsets) / np.float32(settings.temperature)
 
-    def estimate(self) -> np.ndarray:
-        """(images, classes) probabilities, each with weights and settings from the other folds."""
-        logits = np.empty(self._truth.shape, np.float32)
-        for held in (self._folds == fold for fold in np.unique(self._folds)):
-            others = ~held if (self.testable & ~held).any() else held
-            logits[held] = self.out_of_fold_logits(self.choose(others))[held]
-        return np.asarray(to_probabilities(logits, self._kind))
+    def head(self, settings: Settings, images: np.ndarray) -> RidgeHead:
+        weights, intercept = self._ridge.fit(settings.views, settings.penalty, images)
+        bias = settings.scale * intercept + settings.offsets
+        return RidgeHead(settings.scale * weights, bias, settings)
 
-    def layer_weights(self, settings: Settings, images: np.ndarray) -> list[np.ndarray]:
-        """The output layer's kernel and bias, solved on the images in this mask."""
-        kernel = np.zeros((len(self._features.mean), self._truth.shape[1]), np.float32)
-        kernel[self._first :] = self._ridge.weights(settings.views, settings.penalty, images)
-        return [settings.scale * kernel, settings.offsets]
+
+def _harms(before: np.ndarray, after: np.ndarray) -> bool:
+    """Whether the images' losses rose by more than chance, and by enough to matter."""
+    rises = after - before
+    chance = _STANDARD_ERRORS * rises.std() / np.sqrt(len(rises))
+    return bool(rises.mean() > max(chance, _HARM * before.mean()))

@@ -71,6 +71,22 @@ def joint_outputs(members: Sequence[OutputSpec], orders: Sequence[np.ndarray]) -
     return OutputSpec(members[0].classes, members[0].kind, thresholds=kept, normal=normal)
 
 
+def close_calls(
+    outputs: OutputSpec, probabilities: np.ndarray, novelty: np.ndarray, scale: float = 1.0
+) -> np.ndarray:
+    """A mask of the (rows, classes) scores whose answer bfloat16's rounding could have changed.
+
+    `scale` is for smaller errors than those.
+    """
+    logs = np.log(np.maximum(probabilities, 1e-30))
+    gaps = [] if outputs.several_labels else [np.diff(np.sort(logs)[:, -2:])]
+    if outputs.thresholds or outputs.several_labels:
+        needed = [outputs.threshold_of(number) or np.inf for number in range(logs.shape[1])]
+        gaps.append(abs(logs - np.log(needed)))
+    near_the_limit = abs(novelty - 1) < scale * _CLOSE_NOVELTY
+    return (np.hstack(gaps) < scale * _CLOSE_LOGITS).any(1) | near_the_limit
+
+
 class Result(NamedTuple):
     """One image's rows: each member's and then, if there are several, the ensemble's."""
 
@@ -152,7 +168,10 @@ class Ensemble:
                         yield views
                         continue
                     result = next(results)
-                    if is_rounded and self._is_close_call(result):
+                    if (
+                        is_rounded
+                        and close_calls(self.outputs, result.probabilities, result.novelty).any()
+                    ):
                         result = next(self._results(self.members, [views]))
                     for cost, own in zip(self.costs, views, strict=True):
                         cost.views += len(own)
@@ -185,13 +204,3 @@ class Ensemble:
             rows.append((mean.probabilities, self.outputs.decisions(*mean), mean.novelty))
         probabilities, decisions, novelty = (np.stack(x, 1) for x in zip(*rows, strict=True))
         yield from map(Result, probabilities, decisions > 0, novelty[..., 0])
-
-    def _is_close_call(self, result: Result) -> bool:
-        logs = np.log(np.maximum(result.probabilities, 1e-30))
-        second, first = np.sort(logs, axis=1)[:, -2:].T
-        gaps = [] if self.outputs.several_labels else [first - second]
-        if self.outputs.thresholds or self.outputs.several_labels:
-            needed = [self.outputs.threshold_of(n) or np.inf for n in range(logs.shape[1])]
-            gaps.append(abs(logs - np.log(needed)).ravel())
-        near_the_limit = abs(result.novelty - 1) < _CLOSE_NOVELTY
-        return bool((np.concatenate(gaps) < _CLOSE_LOGITS).any() or near_the_limit.any())

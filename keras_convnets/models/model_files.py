@@ -18,6 +18,12 @@ RUN_MODEL_FILE = "model.keras"
 OPENED_FROM: "weakref.WeakKeyDictionary[keras.Model, Path]" = weakref.WeakKeyDictionary()
 
 
+def run_folder_at(path: Path) -> Path | None:
+    """The run folder that this is, or whose model it is."""
+    folder = path.parent if path.name == RUN_MODEL_FILE else path
+    return folder if (folder / RUN_MODEL_FILE).is_file() else None
+
+
 def read_keras_model(path: Path) -> keras.Model:
     """Open a `.keras` file or a run folder's model, in Keras' safe mode."""
     file = path / RUN_MODEL_FILE if path.is_dir() else path

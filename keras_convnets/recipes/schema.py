@@ -57,8 +57,8 @@ def _as_size(value: Any) -> Any:
 
 
 def _as_recalls(value: Any) -> Any:
-    """From defect:0.95, or several joined by commas. A class's name may hold either mark."""
-    if not isinstance(value, str):
+    """From a share, defect:0.95, or several joined by commas. A name may hold either mark."""
+    if not isinstance(value, str) or re.fullmatch(r"[0-9.]+", value):
         return value
     one = r"\s*(.+?)\s*:\s*([0-9.]+)\s*(?:,|$)"
     if not re.fullmatch(f"(?:{one})*", value):
@@ -138,7 +138,10 @@ class Recipe(BaseModel):
 
     calibrate: Annotated[bool, LEARNING] = True
     unsure: Annotated[float, Field(ge=0, le=0.5), LEARNING] = 0.04
-    recall: Annotated[dict[str, Share] | None, BeforeValidator(_as_recalls), DECISIONS] = None
+    recall: Annotated[Share | dict[str, Share] | None, BeforeValidator(_as_recalls), DECISIONS] = (
+        None
+    )
+    normal: Annotated[str | None, Field(coerce_numbers_to_str=True), DECISIONS] = None
 
     cache_gb: Annotated[Amount, RESOURCES] = 20.0
     embedding_cache_gb: Annotated[Amount, RESOURCES] = 10.0
@@ -156,6 +159,10 @@ class Recipe(BaseModel):
             raise UserError('init_from needs a VGG model and weights = "none".')
         if self.max_mb and (is_vgg or not self.solves_head):
             raise UserError('max_mb needs a GoogLeNet model with weights, and head = "stages".')
+        if isinstance(self.recall, float) and not self.normal:
+            raise UserError(
+                "Write recall as CLASS:SHARE, such as defect:0.95, or set `normal` too."
+            )
         try:
             re.compile(self.group or "")
         except re.error as error:
@@ -254,7 +261,11 @@ def validate(values: dict[str, Any]) -> Recipe:
     try:
         return Recipe(**values)
     except ValidationError as error:
-        first = error.errors()[0]
+        # Of a key's alternative types, the one that matched furthest has the longest location.
+        errors = error.errors()
+        first = max(
+            (e for e in errors if e["loc"][:1] == errors[0]["loc"][:1]), key=lambda e: len(e["loc"])
+        )
         if not first["loc"]:
             raise first["ctx"]["error"] from None
         key = str(first["loc"][0])

@@ -15,8 +15,7 @@ import safetensors.numpy
 from keras_convnets.core.errors import UserError
 from keras_convnets.core.files import replacing
 from keras_convnets.core.specs import FORMAT_VERSION, require_known_format
-
-CHECKPOINT_FILE = "checkpoint.safetensors"
+from keras_convnets.runs.record import CHECKPOINT_FILE
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """The folder of one run or search: its lock, what it was started with, and how far it came."""
 
+import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,48 +10,30 @@ import filelock
 import numpy as np
 
 from keras_convnets.core.errors import UserError, some_of
-from keras_convnets.core.files import cache_folder, read_json, remove_drafts, write_json, write_text
-from keras_convnets.core.specs import FORMAT_VERSION, require_known_format
+from keras_convnets.core.files import read_json, remove_drafts, write_json, write_text
+from keras_convnets.core.specs import FORMAT_VERSION
 from keras_convnets.data.examples import DataSet
 from keras_convnets.data.sources.opening import absolute_location
-from keras_convnets.data.split import Role, Split
+from keras_convnets.data.splits import Role, Split
 from keras_convnets.data.training_set import identity_of
 from keras_convnets.models.model_files import RUN_MODEL_FILE, read_keras_model
 from keras_convnets.recipes.loading import load_recipe
 from keras_convnets.recipes.schema import DATA, FROZEN, LEARNING, Recipe
-from keras_convnets.runs.checkpoint import CHECKPOINT_FILE
-from keras_convnets.runs.provenance import SCORES_FILE, SPLIT_FILE
+from keras_convnets.runs.provenance import register_run
+from keras_convnets.runs.record import (
+    CHECKPOINT_FILE,
+    FINE_TUNED_FILE,
+    HISTORY_FILE,
+    JOURNAL_FILE,
+    RECIPE_FILE,
+    RECORD_FILE,
+    REPORT_FILE,
+    SCORES_FILE,
+    SPLIT_FILE,
+    read_record,
+)
 from keras_convnets.training.job import Job
-from keras_convnets.training.sgd.saver import HISTORY_FILE
 from keras_convnets.training.splits import format_1_split
-
-RECIPE_FILE = "recipe.toml"
-RECORD_FILE = "run.json"
-REPORT_FILE = "report.html"
-JOURNAL_FILE = "trials.json"
-FINE_TUNED_FILE = "fine-tuned.keras"
-
-
-def read_record(folder: Path) -> dict[str, Any]:
-    """The run's record, or an empty one if it has none."""
-    path = folder / RECORD_FILE
-    if not path.is_file():
-        return {}
-    record = read_json(path, ("format_version", "data", "identity"))
-    require_known_format(record["format_version"], str(path))
-    return record
-
-
-def _pointer(run_id: str) -> Path:
-    return cache_folder() / "runs" / run_id
-
-
-def find_run(run_id: str) -> Path | None:
-    """Where this machine last trained the run, for a model or an export that has left it."""
-    with suppress(OSError, ValueError):
-        folder = Path(_pointer(Path(run_id).name).read_text("utf-8"))
-        return folder if read_record(folder).get("run_id") == run_id else None
-    return None
 
 
 def require_outside(output: Path, dataset: DataSet) -> None:
@@ -82,6 +65,10 @@ class RunFolder:
         """The format that the work here was started in, which says what recipes' names meant."""
         record = self.record if self.has_progress else {}
         return record.get("started_in_format", record.get("format_version", FORMAT_VERSION))
+
+    def run_id(self) -> str:
+        """That of the work here, or a new one."""
+        return (self.record.get("run_id") if self.has_progress else None) or secrets.token_hex(8)
 
     @property
     def class_order(self) -> list[str] | None:
@@ -196,17 +183,17 @@ class RunFolder:
             "images": dataset.images_folder and str(Path(dataset.images_folder).resolve()),
             "identity": job.data.identity(),
             "weights": job.network.fingerprint,
+            "group": recipe.group,
+            "run_id": job.network.outputs.run_id,
             "network": {"model": job.recipe.model, "image_size": job.recipe.image_size},
             **more,
         }
         write_json(self.path / RECORD_FILE, record)
         write_text(self.path / RECIPE_FILE, recipe.to_toml())
-        if run_id := more.get("run_id"):
-            with suppress(OSError):  # a read-only cache only means that copies lose their way back
-                write_text(_pointer(run_id), str(self.path.resolve()))
 
     def keep_split(self, split: Split) -> None:
         split.save(self.path / SPLIT_FILE)
+        register_run(self.record["run_id"], self.path, split)
 
 
 def _change(key: str, before: Any, now: Any) -> str:

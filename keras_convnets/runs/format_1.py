@@ -12,6 +12,7 @@ import numpy as np
 
 from keras_convnets.data.classes import class_key
 from keras_convnets.data.examples import Example
+from keras_convnets.data.images.survey import Checked
 
 
 def _ranks(examples: Sequence[Example], digests: Sequence[bytes], seed: int) -> list[str | None]:
@@ -50,7 +51,11 @@ def held_out(
     )
 
 
-def is_training_data(digests: Sequence[bytes], rule: dict[str, Any]) -> bool:
-    """Whether the few training images that the rule lists are among these."""
-    known = set(map(bytes.fromhex, rule["witnesses"]))
-    return len(known.intersection(digests)) >= len(known) / 4
+def learned(images: Sequence[Checked], rule: dict[str, Any] | None) -> np.ndarray:
+    """A mask of the images that a model with this rule trained on, if they are its data."""
+    digests = [image.digest for image in images]
+    # The rule lists a few of the training images.
+    witnesses = set(map(bytes.fromhex, rule["witnesses"] if rule else ()))
+    if not rule or len(witnesses.intersection(digests)) < len(witnesses) / 4:
+        return np.zeros(len(images), bool)
+    return ~held_out([image.example for image in images], digests, rule)

@@ -1,88 +1,142 @@
-"""What a run remembers about its training images, so that no score is taken on them."""
+"""What a model learned from, and which scores its very weights earned.
 
+A model names its run by a random id, which copies, exports and further training all keep. The
+run records the images, and a digest of the weights that its scores belong to.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
-from keras_convnets.core.files import read_arrays, write_arrays
-from keras_convnets.core.outputs import OutputSpec
-from keras_convnets.data.split import Role, Split
-from keras_convnets.evaluation.metrics import Answers
-
-SPLIT_FILE = "split.npz"
-SCORES_FILE = "scores.npz"
-
-_PARTS = ("tuning", "estimate", "validation")
-
-
-class ScoredRows(NamedTuple):
-    rows: np.ndarray  # (images,) places in the training set, or in the validation split
-    probabilities: np.ndarray  # (images, classes)
-    novelty: np.ndarray  # (images, 1)
-
-    def where(self, kept: np.ndarray) -> "ScoredRows":
-        return ScoredRows(*(values[kept] for values in self))
-
-    def answers(self, outputs: OutputSpec) -> Answers:
-        decisions = np.asarray(outputs.decisions(self.probabilities, self.novelty))
-        return Answers.of(self.probabilities, decisions, self.novelty[:, 0], outputs.several_labels)
+from keras_convnets.core.console import note
+from keras_convnets.core.errors import UserError
+from keras_convnets.core.files import cache_folder, write_text
+from keras_convnets.data.images.survey import Checked, as_numbers
+from keras_convnets.data.splits import Role, Split
+from keras_convnets.inference.keras_predictor import KerasPredictor
+from keras_convnets.inference.predictors import Predictor
+from keras_convnets.models.description import model_digest
+from keras_convnets.models.model_files import read_keras_model, run_folder_at
+from keras_convnets.runs import format_1
+from keras_convnets.runs.record import SCORES_FILE, SPLIT_FILE, read_record
+from keras_convnets.runs.scores import RunScores
 
 
-@dataclass(frozen=True)
-class RunScores:
-    """The scores of a finished run, none from a model that had learned the image."""
+def _pointer(run_id: str) -> Path:
+    return cache_folder() / "runs" / Path(run_id).name
 
-    tuning: ScoredRows  # for choosing thresholds
-    estimate: ScoredRows  # of training images on which nothing was chosen either
-    validation: ScoredRows  # of the user's own split
-    out_of_fold: bool  # whether the final model went on to learn from every training image
 
-    def save(self, path: Path) -> None:
-        parts = {part: getattr(self, part)._asdict() for part in _PARTS}
-        arrays = {f"{part}_{name}": x for part in _PARTS for name, x in parts[part].items()}
-        write_arrays(path, {**arrays, "out_of_fold": self.out_of_fold})
+def register_run(run_id: str, folder: Path, split: Split) -> None:
+    """Note where the run is, and what it learns from, which must outlast the folder."""
+    with suppress(OSError):  # a read-only cache only means that copies lose their way back
+        write_text(_pointer(run_id), str(folder.resolve()))
+        split.save(_pointer(f"{run_id}.npz"))
 
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        names = {part: [f"{part}_{name}" for name in ScoredRows._fields] for part in _PARTS}
-        arrays = read_arrays(path, ["out_of_fold", *(n for own in names.values() for n in own)])
-        parts = {part: ScoredRows(*(arrays[name] for name in names[part])) for part in _PARTS}
-        return cls(**parts, out_of_fold=bool(arrays["out_of_fold"]))
+
+def find_run(run_id: str | None, opened_from: Path | None) -> Path | None:
+    """The folder that a model was opened from, or else where this machine last saw its run."""
+    if run_id is None or (opened_from and read_record(opened_from).get("run_id") == run_id):
+        return opened_from
+    with suppress(OSError, ValueError):
+        folder = Path(_pointer(run_id).read_text("utf-8"))
+        return folder if read_record(folder).get("run_id") == run_id else None
+    return None
 
 
 @dataclass(frozen=True)
-class RunMemory:
-    split: Split
-    scores: RunScores | None  # None until the run has finished
+class Provenance:
+    """A model or an export, with whatever its run folder tells of it."""
+
+    predictor: Predictor
+    folder: Path | None
+    record: dict[str, Any]
+    split: Split | None  # None for an unknown run, and in format 1, whose models hold their split
+    _scores: RunScores | None  # None until the run has finished
 
     @classmethod
-    def load(cls, folder: Path) -> Self | None:
-        """None for a run of format 1, whose model holds its split."""
-        if not (folder / SPLIT_FILE).is_file():
-            return None
+    def find(cls, predictor: Predictor, opened_from: Path | None) -> Self:
+        if not (folder := find_run(predictor.outputs.run_id, opened_from)):
+            kept = _pointer(f"{predictor.outputs.run_id}.npz")
+            return cls(predictor, None, {}, Split.load(kept) if kept.is_file() else None, None)
+        split = Split.load(folder / SPLIT_FILE) if (folder / SPLIT_FILE).is_file() else None
         scores = RunScores.load(folder / SCORES_FILE) if (folder / SCORES_FILE).is_file() else None
-        return cls(Split.load(folder / SPLIT_FILE), scores)
+        return cls(predictor, folder, read_record(folder), split, scores)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the model came from a run that cannot be found."""
+        return bool(self.predictor.outputs.run_id) and self.split is None
 
     @cached_property
-    def _rows(self) -> dict[int, int]:
-        return {digest: row for row, digest in enumerate(self.split.digests.tolist())}
+    def scores(self) -> RunScores | None:
+        """The run's scores, if they were earned by these weights."""
+        if not (self.folder and self._scores):
+            return None
+        earned_by = self.record.get("model_digest") or model_digest(read_keras_model(self.folder))
+        return self._scores if self.predictor.digest() == earned_by else None
 
-    def rows_of(self, digests: np.ndarray) -> np.ndarray:
-        """Each image's place in the training set, or -1."""
-        return np.array([self._rows.get(digest, -1) for digest in digests.tolist()], int)
+    @property
+    def _split_roles(self) -> np.ndarray:
+        """A solved head learns from every image. Only its own scores show that this is none."""
+        assert self.split is not None
+        if self.split.folds.any() and (self.scores is None or self.scores.out_of_fold):
+            return np.full_like(self.split.roles, Role.TRAIN)
+        return self.split.roles
 
-    def roles_of(self, digests: np.ndarray) -> np.ndarray:
-        """What the final model did with each image. One that it never saw counts as held out."""
-        rows = self.rows_of(digests)
-        roles = Role.TRAIN if self.scores and self.scores.out_of_fold else self.split.roles[rows]
-        return np.where(rows < 0, Role.HELD_OUT, roles)
+    def rows_of(self, images: Sequence[Checked]) -> np.ndarray:
+        """Each image's place in the run's training set, or -1."""
+        digests = self.split.digests.tolist() if self.split else []
+        rows = {digest: row for row, digest in enumerate(digests)}
+        return np.array([rows.get(digest, -1) for digest in _digests(images).tolist()], int)
 
-    def estimates_of(self, digests: np.ndarray) -> np.ndarray:
+    def roles_of(self, images: Sequence[Checked]) -> np.ndarray:
+        """What the model did with each image. One that it never saw counts as held out."""
+        if self.split is None:
+            learned = format_1.learned(images, self.predictor.spec.holdout)
+            return np.where(learned, Role.TRAIN, Role.HELD_OUT)
+        rows = self.rows_of(images)
+        roles = np.where(rows < 0, Role.HELD_OUT, self._split_roles[rows])
+        return np.where(np.isin(_digests(images), self.split.inherited), Role.TRAIN, roles)
+
+    def estimates_of(self, images: Sequence[Checked]) -> np.ndarray:
         """Each image's place in `scores.estimate`, or -1 if it has no out-of-fold score."""
+        if not (self.split and self.scores and self.scores.out_of_fold):
+            return np.full(len(images), -1)
         places = np.full(len(self.split.digests) + 1, -1)  # the last is for the row -1
-        if self.scores and self.scores.out_of_fold:
-            places[self.scores.estimate.rows] = np.arange(len(self.scores.estimate.rows))
-        return places[self.rows_of(digests)]
+        places[self.scores.estimate.rows] = np.arange(len(self.scores.estimate.rows))
+        return places[self.rows_of(images)]
+
+    def passed_on(self, images: Sequence[Checked]) -> np.ndarray:
+        """The digests that a run on these images inherits, if it starts from these weights."""
+        if self.split is None:
+            return _digests(images)[self.roles_of(images) == Role.TRAIN]
+        if self.scores and self.scores.out_of_fold:  # only the head learned, and no run keeps that
+            return self.split.inherited
+        return np.union1d(self.split.inherited, self.split.digests[self._split_roles == Role.TRAIN])
+
+
+def inherited_digests(weights: Path | None, images: Sequence[Checked]) -> np.ndarray:
+    """What a run on these images inherits, if it starts from the model of an earlier run."""
+    nothing = np.empty(0, np.uint64)
+    if not (weights and (weights.is_dir() or weights.suffix == ".keras")):
+        return nothing
+    try:
+        predictor = KerasPredictor(read_keras_model(weights))
+    except UserError:  # another library's model, of which only the weights can be read
+        return nothing
+    parent = Provenance.find(predictor, run_folder_at(weights))
+    if parent.is_lost:
+        note(
+            f"The run that made {weights} was not found. If it trained on any of these images, "
+            "the score will be too high. Pass its run folder as the weights."
+        )
+    return parent.passed_on(images)
+
+
+def _digests(images: Sequence[Checked]) -> np.ndarray:
+    return as_numbers([image.digest for image in images])

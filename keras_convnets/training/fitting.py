@@ -10,16 +10,15 @@ from keras_convnets.core.console import note
 from keras_convnets.core.errors import UserError
 from keras_convnets.core.outputs import to_probabilities
 from keras_convnets.data.classes import indicators
-from keras_convnets.data.split import Role, Split
-from keras_convnets.heads.calibration import fit_temperature, image_weights
+from keras_convnets.data.splits import Role, Split
+from keras_convnets.heads.calibration import cross_entropy, fit_temperature, image_weights
 from keras_convnets.models.model_files import RUN_MODEL_FILE, read_keras_model
-from keras_convnets.runs.checkpoint import CHECKPOINT_FILE
-from keras_convnets.runs.folder import FINE_TUNED_FILE, RunFolder
+from keras_convnets.runs.folder import RunFolder
+from keras_convnets.runs.record import CHECKPOINT_FILE, FINE_TUNED_FILE
 from keras_convnets.training.job import Job, Outcome
 from keras_convnets.training.sgd import schedule
 from keras_convnets.training.sgd.fit import stepped_outcome, stepped_parts
 from keras_convnets.training.sgd.loop import Diverged, Loop
-from keras_convnets.training.sgd.objective import Objective
 from keras_convnets.training.sgd.samples import Parts
 from keras_convnets.training.sgd.saver import LoopFiles
 from keras_convnets.training.sgd.validation import measure
@@ -43,15 +42,18 @@ class Fitting:
         """`split` is that of the run being resumed."""
         job = self._job
         if not job.recipe.solves_head:
-            split = self._keep(split or held_out_split(job.data, job.recipe))
+            split = self._keep(split or held_out_split(job.data, job.recipe, job.inherited))
             _ = job.network.learner  # first, so that dropout's seeds are those of format 1
             parts = stepped_parts(job, split)
             loop, title = self._step(parts, self._folder.path / RUN_MODEL_FILE)
             return split, stepped_outcome(job, split, parts, loop.validator, title)
         features = embed(job)
-        split = self._keep(split or folded_split(job.data, features, job.recipe.seed))
+        split = self._keep(
+            split or folded_split(job.data, features, job.recipe.seed, job.inherited)
+        )
         head = SolvedHead(job, features, split)
-        views = f", with views that {', '.join(head.changes)}" if head.changes else ""
+        changes = ", ".join(head.changes(head.fit.head))
+        views = f", with views that {changes}" if changes else ""
         note(f"Solved the head on {len(set(split.groups)):,} groups of images{views}.")
         if job.recipe.takes_steps and self._is_worth_fine_tuning(head, split):
             layers = job.network.pretrained_layers()
@@ -93,14 +95,14 @@ class Fitting:
             note("There are too few images to judge fine-tuning on, so it is skipped.")
             return False
         was_asked_for = bool(self._callbacks) or job.recipe.steps is None
-        outputs, logits = job.network.outputs, head.out_of_fold_logits[rows]
+        outputs, logits = job.network.outputs, head.fit.out_of_fold[rows]
         answers = np.asarray(outputs.decisions(to_probabilities(logits, outputs.kind), None))
         truth = indicators(job.data.train.targets[rows], len(outputs.classes))
         mistakes = job.replicas.all_values(int((answers != truth).any(1).sum()))[0]
         if mistakes < _LEAST_MISTAKES and not was_asked_for:
             note(
-                f"The head gets only {mistakes} of {len(rows):,} tuning images wrong, too few for "
-                "a gain to show, so fine-tuning is skipped. Set epochs to try it all the same."
+                "Fine-tuning is skipped: the head makes too few mistakes on the tuning images for "
+                "a gain to show. Set epochs to try it all the same."
             )
             return False
         return True
@@ -114,7 +116,7 @@ class Fitting:
         except Diverged:
             note("Fine-tuning diverged. Keeping the solved head.")
             return None
-        solved = head.out_of_fold_logits[split.rows(Role.TUNING)]
+        solved = head.fit.out_of_fold[split.rows(Role.TUNING)]
         wins = self._is_better(loop.validator.logits(parts.tuning), solved, parts.tuning.targets)
         if not self._job.replicas.all_values(int(wins or loop.callback_chose_weights))[0]:
             note("Keeping the solved head, which also learns from the images that were set aside.")
@@ -128,12 +130,10 @@ class Fitting:
         kind, classes = self._job.network.outputs.kind, tuned.shape[1]
         truth = indicators(targets, classes).astype(np.float32)
         new, old = (
-            Objective(kind)
-            .losses(logits / np.float32(fit_temperature(logits, targets, kind)), truth)
-            .numpy()
+            cross_entropy(logits / np.float32(fit_temperature(logits, targets, kind)), truth, kind)
             for logits in (tuned, solved)
         )
-        gains = (old - new) * image_weights(targets, classes, self._job.recipe.rare_classes)
+        gains = (old - new) * image_weights(targets, self._job.recipe.rare_classes)
         after, before = (measure(logits, targets, kind).balanced for logits in (tuned, solved))
         note(
             f"On {len(targets):,} tuning images, fine-tuning scores {after:.1%} with a loss of "

@@ -12,14 +12,14 @@ from keras_convnets.data.examples import TRAIN, DataSet
 from keras_convnets.data.images.image_set import ImageSet
 from keras_convnets.data.images.survey import Checked
 from keras_convnets.data.near_duplicates import connected, pairs_sharing
-from keras_convnets.data.split import Split
-from keras_convnets.data.splitting import Deck
+from keras_convnets.data.splits import Split, stratified_group_folds
+from keras_convnets.heads.ridge import MAX_KERNEL_ROWS
 from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runtime.replicas import Replicas, choose_strategy
 from keras_convnets.training.job import Job, prepare
 from keras_convnets.training.solved import SolvedHead, embed
 
-_FOLDS = 50
+_FOLDS, _STREAMED_FOLDS = 50, 5
 _OUTLIER_NOVELTY = 1.05  # a few images pass 1 by design
 
 
@@ -41,14 +41,17 @@ def check_labels(
     train = job.data.train
     # Near-duplicates stay in sight of each other here: they are the best witnesses of a slip.
     groups = connected(len(train), pairs_sharing(train.digests))
-    folds = Deck.shuffled(train.targets, groups, train.digests, recipe.seed).folds(_FOLDS)
-    head = SolvedHead(job, embed(job), Split(train.digests, groups, np.zeros(len(train)), folds))
+    features = embed(job)
+    limit = _FOLDS if features.shape[0] * len(train) <= MAX_KERNEL_ROWS else _STREAMED_FOLDS
+    folds = stratified_group_folds(train.targets, groups, train.digests, recipe.seed, limit)
+    split = Split(train.digests, groups, np.zeros(len(train)), folds)
+    head = SolvedHead(job, features, split, nested=False)
 
-    logits = head.out_of_fold_logits
+    logits = head.fit.out_of_fold
     found = np.asarray(to_probabilities(logits, job.network.outputs.kind))
     novelty = head.novelty(np.arange(len(train)), found)[:, 0]
     far = np.argsort(-novelty, kind="stable")[: (novelty > _OUTLIER_NOVELTY).sum()]
-    suspects = ranked_suspects(train, logits, head.testable, job.data.classes.names)
+    suspects = ranked_suspects(train, logits, head.fit.scored, job.data.classes.names)
     return suspects, [train.images[row].example.name for row in far]
 
 

@@ -13,7 +13,7 @@ from keras_convnets.core.console import note
 from keras_convnets.core.errors import UserError
 from keras_convnets.core.outputs import to_probabilities
 from keras_convnets.data.classes import indicators
-from keras_convnets.data.split import Split
+from keras_convnets.data.splits import Split
 from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.deployment.verification import latency_ms
 from keras_convnets.heads import novelty
@@ -21,7 +21,7 @@ from keras_convnets.heads.calibration import image_weights
 from keras_convnets.inference.keras_predictor import KerasPredictor
 from keras_convnets.models import stage_head
 from keras_convnets.recipes.schema import Recipe
-from keras_convnets.runs.provenance import ScoredRows
+from keras_convnets.runs.scores import ScoredRows
 from keras_convnets.training.job import Job, Outcome, prepare
 from keras_convnets.training.network import Network
 from keras_convnets.training.solved import SolvedHead, embed
@@ -46,7 +46,7 @@ def int8_megabytes(network: Network) -> float:
     features = sum(
         release.get_layer(stage_head.pool_name(tap)).output.shape[1] for tap in summarised
     )
-    summary = 2 * novelty.RANK * features  # the directions, and their transpose
+    summary = 2 * novelty.MAX_RANK * features  # the directions, and their transpose
     return (body + 2 * (head + summary) + _FIXED_BYTES) / 1e6
 
 
@@ -67,13 +67,12 @@ class Shrinking:
     def __init__(self, job: Job, recipe: Recipe) -> None:
         self._whole, self._recipe = job, recipe
         self._data: Callable[[tuple[int, int]], TrainingSet] = cache(self._data_at)
-        self._weights = image_weights(
-            job.data.train.targets, len(job.data.classes), recipe.rare_classes
-        )
+        self._weights = image_weights(job.data.train.targets, recipe.rare_classes)
 
     @cached_property
     def split(self) -> Split:
-        return folded_split(self._whole.data, embed(self.job_for({"views": 1})), self._recipe.seed)
+        features, whole = embed(self.job_for({"views": 1})), self._whole
+        return folded_split(whole.data, features, self._recipe.seed, whole.inherited)
 
     @cached_property
     def _choices(self) -> list[Choice]:
@@ -90,7 +89,8 @@ class Shrinking:
 
     def job_for(self, settings: Settings) -> Job:
         recipe = self._recipe.with_settings({"image_size": self._whole.data.spec.crop, **settings})
-        return Job.start(recipe, self._data(recipe.input_size), self._whole.replicas)
+        run_id = self._whole.network.outputs.run_id
+        return Job.start(recipe, self._data(recipe.input_size), self._whole.replicas, run_id)
 
     def _candidates(self) -> Iterator[tuple[Settings, float]]:
         """The settings and work of each depth that fits, at each size that is quick enough."""
@@ -120,10 +120,12 @@ class Shrinking:
     def _tried(self, settings: Settings, work: float) -> Choice:
         job = self.job_for({**settings, "views": 1, "freeze": "backbone"})
         head, outputs = SolvedHead(job, embed(job), self.split), job.network.outputs
-        found = np.asarray(to_probabilities(head.out_of_fold_logits, outputs.kind))
+        found = np.asarray(to_probabilities(head.fit.out_of_fold, outputs.kind))
         errors = abs(found - indicators(job.data.train.targets, len(outputs.classes)))
         doubts = errors.mean(1) if outputs.several_labels else errors.sum(1) / 2
-        choice = Choice(settings, int8_megabytes(job.network), work, found, doubts)
+        doubts[~head.fit.scored] = 0
+        estimate = to_probabilities(head.fit.estimate, outputs.kind)
+        choice = Choice(settings, int8_megabytes(job.network), work, estimate, doubts)
         predictor, image = KerasPredictor(job.network.release), job.data.train.pixels(0)
         predictor.run(image[None])  # the first call builds the graph
         note(

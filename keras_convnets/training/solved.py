@@ -8,13 +8,14 @@ import numpy as np
 from keras_convnets.core.architectures import OUTPUT_LAYER
 from keras_convnets.core.outputs import NoveltyDetector, to_probabilities
 from keras_convnets.data.classes import class_counts
-from keras_convnets.data.split import Role, Split
+from keras_convnets.data.splits import Role, Split
 from keras_convnets.features.embedding import Embeddings
-from keras_convnets.heads import novelty as familiarity
-from keras_convnets.heads.ridge_head import HeadSolver
-from keras_convnets.heads.scaling import Standardized, in_chunks, standardize
+from keras_convnets.features.scaled import ScaledFeatures, scale
+from keras_convnets.heads.novelty import fit_novelty_detector, sample_rows
+from keras_convnets.heads.ridge import MAX_KERNEL_ROWS, in_chunks
+from keras_convnets.heads.ridge_head import HeadOptions, RidgeHead, fit_ridge_head
 from keras_convnets.models.stage_head import STANDARDIZED_LAYER
-from keras_convnets.runs.provenance import RunScores, ScoredRows
+from keras_convnets.runs.scores import RunScores, ScoredRows
 from keras_convnets.training.job import Job, Outcome
 from keras_convnets.training.sgd.fit import image_parts
 from keras_convnets.training.sgd.samples import FeatureSamples, Parts
@@ -24,44 +25,58 @@ from keras_convnets.training.views import CHANGES
 _SOFTENING = 0.5
 
 
-def embed(job: Job) -> Standardized:
+def embed(job: Job) -> ScaledFeatures:
     data = job.data
     embeddings = Embeddings(job.network, data.train, data.validation, job.recipe, job.replicas)
-    return standardize(embeddings, len(data.train), job.network.architecture)
+    return scale(embeddings, len(data.train), job.network.architecture)
 
 
 class SolvedHead:
-    def __init__(self, job: Job, features: Standardized, split: Split) -> None:
-        self._job, self._features, self._split = job, features, split
-        self._targets, self._everything = job.data.train.targets, np.ones(len(split.roles), bool)
-        self._solver = HeadSolver(
-            features, self._targets, split.folds, job.network.outputs, job.recipe
+    def __init__(
+        self, job: Job, features: ScaledFeatures, split: Split, nested: bool = True
+    ) -> None:
+        """`nested` is whether the score is to be reported, and not only chosen by."""
+        self._job, self._split, self._targets = job, split, job.data.train.targets
+        (views, images, _), recipe = features.shape, job.recipe
+        # With the covariances, a matrix of features by features would not fit in memory.
+        is_large = views * images > MAX_KERNEL_ROWS
+        self._features = features.starting_at(features.first_mean if is_large else 0)
+        options = HeadOptions(
+            len(job.data.classes),
+            job.network.outputs.kind,
+            features.embeddings.views,
+            recipe.penalty,
+            recipe.rare_classes,
+            recipe.calibrate,
         )
-        self.testable = self._solver.testable
-        self.settings = self._solver.choose(self._everything)
-        self.out_of_fold_logits = self._solver.out_of_fold_logits(self.settings)
+        set_aside = split.roles != Role.TRAIN if recipe.takes_steps else None
+        self.fit = fit_ridge_head(
+            self._features, self._targets, split.folds, options, split.memorised, set_aside, nested
+        )
 
-    @property
-    def changes(self) -> list[str]:
+    def changes(self, head: RidgeHead) -> list[str]:
         """The kinds of view that the data allows."""
-        views = [self._features.embeddings.views[number] for number in self.settings.views]
+        views = [self._features.embeddings.views[number] for number in head.settings.views]
         return [change for change in CHANGES if any(change in view for view in views)]
 
-    def _install(self, weights: list[np.ndarray]) -> None:
-        release = self._job.network.release
-        release.get_layer(STANDARDIZED_LAYER).set_weights(
-            [self._features.mean, self._features.factor]
-        )
-        release.get_layer(OUTPUT_LAYER).set_weights(weights)
+    def _install(self, head: RidgeHead, factor: float = 1.0) -> None:
+        release, scaler = self._job.network.release, self._features.scaler
+        kernel = np.pad(head.kernel, [(self._features.first, 0), (0, 0)])
+        release.get_layer(STANDARDIZED_LAYER).set_weights([scaler.mean, scaler.factor])
+        release.get_layer(OUTPUT_LAYER).set_weights([factor * kernel, factor * head.bias])
+
+    def logits(self, head: RidgeHead, images: np.ndarray) -> np.ndarray:
+        return np.concatenate([head.logits(self._features[0, rows]) for rows in in_chunks(images)])
 
     def start_fine_tuning(self) -> Parts:
         """Give the network the head that is solved without the images that will judge it."""
-        job, split = self._job, self._split
-        weights = self._solver.layer_weights(self.settings, split.roles == Role.TRAIN)
-        self._install([_SOFTENING * values for values in weights])
+        job, split, head = self._job, self._split, self.fit.without_holdout
+        assert head is not None
+        self._install(head, _SOFTENING)
         if not job.network.learner_inputs:
             tried = {change for view in self._features.embeddings.views for change in view}
-            recipe = job.recipe.model_copy(update=dict.fromkeys(tried - set(self.changes), False))
+            harmful = tried - set(self.changes(head))
+            recipe = job.recipe.model_copy(update=dict.fromkeys(harmful, False))
             return Parts(*image_parts(replace(job, recipe=recipe), split))
 
         def samples(
@@ -78,7 +93,7 @@ class SolvedHead:
         if len(job.data.validation):
             validation = samples(self._validation_images, job.data.validation.targets, (0,))
         return Parts(
-            samples(train, self._targets[train], self.settings.views),
+            samples(train, self._targets[train], head.settings.views),
             samples(tuning, self._targets[tuning], (0,)),
             validation,
         )
@@ -88,57 +103,53 @@ class SolvedHead:
         return len(self._targets) + np.arange(len(self._job.data.validation))
 
     @cached_property
-    def _summary(self) -> tuple[NoveltyDetector | None, np.ndarray, np.ndarray]:
-        """The summary, the rows that it was made from, and their out-of-fold distances."""
-        rows, first = familiarity.sample_rows(self._targets), self._features.first_of_last_stage
-        summary, distances = familiarity.summarise(
-            self._features(0, rows, first),
+    def _detector(self) -> tuple[NoveltyDetector | None, np.ndarray, np.ndarray]:
+        """The detector, the rows that it was fitted on, and their out-of-fold distances."""
+        rows, first = sample_rows(self._targets), self._features.first_of_last_stage
+        detector, distances = fit_novelty_detector(
+            self._features.embeddings.pooled(0, rows, first),
             self._targets[rows],
             self._split.groups[rows],
             class_counts(self._targets, len(self._job.data.classes)),
-            first,
             self._job.recipe.unsure,
+            scaling=self._features.scaling_from(first),
         )
-        return summary, rows, distances
+        return detector, rows, distances
 
-    def novelty(self, images: np.ndarray, found: np.ndarray) -> np.ndarray:
-        """(images, 1) for these ascending image numbers, by a summary made without each."""
-        summary, rows, distances = self._summary
-        first = self._features.first_of_last_stage
-        novelty = np.concatenate(
-            [
-                familiarity.novelty_of(summary, self._features(0, images[part], first), found[part])
-                for part in in_chunks(np.arange(len(images)))
-            ]
-        )
-        if summary:
-            _, here, there = np.intersect1d(images, rows, return_indices=True)
-            novelty[here, 0] = distances[there] / summary.limits[found[here].argmax(1)]
-        return novelty
+    def novelty(self, images: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+        """(images, 1) for these ascending image numbers, by a detector fitted without each."""
+        detector, rows, out_of_fold = self._detector
+        if not detector:
+            return np.zeros((len(images), 1), np.float32)
+        features = self._features.starting_at(self._features.first_of_last_stage)
+        distances = np.vstack([detector.distances(features[0, part]) for part in in_chunks(images)])
+        _, here, there = np.intersect1d(images, rows, return_indices=True)
+        distances[here, 0] = out_of_fold[there]
+        return distances / detector.limits[probabilities.argmax(1), None]
 
     def outcome(self) -> Outcome:
         """Give the network the head that is solved on every training image."""
-        settings, outputs = self.settings, self._job.network.outputs
-        kernel, bias = self._solver.layer_weights(settings, self._everything)
-        self._install([kernel, bias])
-        rows, images = np.flatnonzero(self.testable), self._validation_images
-        logits = np.concatenate(
-            [self._features(0, part) @ kernel + bias for part in in_chunks(images)]
-        )
-        on_validation = np.asarray(
-            to_probabilities(logits / np.float32(settings.temperature), outputs.kind)
-        )
-        on_folds = np.asarray(to_probabilities(self.out_of_fold_logits[rows], outputs.kind))
-        novelty = self.novelty(rows, on_folds)
+        head, outputs = self.fit.head, self._job.network.outputs
+        self._install(head)
+
+        def scored(rows: np.ndarray, logits: np.ndarray, first_image: int = 0) -> ScoredRows:
+            probabilities = to_probabilities(logits, outputs.kind)
+            return ScoredRows(rows, probabilities, self.novelty(first_image + rows, probabilities))
+
+        rows, images = np.flatnonzero(self.fit.scored), self._validation_images
         scores = RunScores(
-            tuning=ScoredRows(rows, on_folds, novelty),
-            estimate=ScoredRows(rows, self._solver.estimate()[rows], novelty),
-            validation=ScoredRows(
-                np.arange(len(images)), on_validation, self.novelty(images, on_validation)
+            tuning=scored(rows, self.fit.out_of_fold[rows]),
+            estimate=scored(rows, self.fit.estimate[rows]),
+            validation=scored(
+                np.arange(len(images)), self.logits(head, images), len(self._targets)
             ),
             out_of_fold=True,
+            targets=self._targets,
         )
+        detector, first = self._detector[0], self._features.first_of_last_stage
         outputs = replace(
-            outputs, temperature=settings.temperature, novelty_detector=self._summary[0]
+            outputs,
+            temperature=head.settings.temperature,
+            novelty_detector=detector and replace(detector, first_feature=first),
         )
         return Outcome("solved head", outputs, scores)

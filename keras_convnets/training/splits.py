@@ -1,52 +1,62 @@
 """Dividing the training split among its roles, for each way of fitting."""
 
-import math
+from dataclasses import replace
 
 import numpy as np
 
+from keras_convnets.core.console import note
 from keras_convnets.core.errors import UserError
-from keras_convnets.data.classes import Targets, indicators
-from keras_convnets.data.near_duplicates import similar_pairs
-from keras_convnets.data.split import Role, Split
-from keras_convnets.data.splitting import Deck, join_groups
+from keras_convnets.data.bursts import find_shots, sketch
+from keras_convnets.data.classes import Targets
+from keras_convnets.data.groups import join_groups
+from keras_convnets.data.near_duplicates import pairs_sharing
+from keras_convnets.data.splits import (
+    Role,
+    Split,
+    group_holdout,
+    stratified_group_folds,
+)
 from keras_convnets.data.training_set import TrainingSet
-from keras_convnets.heads.scaling import Standardized, in_chunks
+from keras_convnets.heads.ridge import Features, in_chunks
+from keras_convnets.heads.ridge_head import fold_limit
 from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runs import format_1
 
-FOLDS = 10
-
-_MOST_TUNING_IMAGES = 5000
-_MOST_IMAGES_OF_A_FOLD = 1000  # that are kept from fine-tuning
-_LEAST_EMBEDDING_SIMILARITY = 0.5
-_PROJECTED_FEATURES = 512
-_LEAST_FOR_CLASS_MEAN = 10
+_MAX_TUNING_IMAGES = 5000
+# What fine-tuning is judged on, and as much again for its score or, with a validation split, to
+# judge it better.
+_FINE_TUNING_SHARE, _MAX_FINE_TUNING_IMAGES = 0.1, 1000
 
 
-def _too_few(data: TrainingSet) -> UserError:
-    return UserError(
-        f"{data.dataset.title} has too few different images, or groups of them, to hold some out."
-    )
-
-
-def held_out_split(data: TrainingSet, recipe: Recipe) -> Split:
-    """Hold out a part for the score, unless the user has, and then another part for choices."""
-    train = data.train
-    groups = join_groups(*data.links(), train.targets)
-    roles = np.full(len(train), Role.TRAIN, np.uint8)
-
-    def set_aside(role: Role, fraction: float) -> None:
+def _with_roles(
+    split: Split, targets: Targets, seed: int, fractions: dict[Role, float], at_least_one: bool
+) -> Split:
+    """Set aside each role's share in turn, from images that the starting weights do not know."""
+    roles, barred = np.full(len(targets), Role.TRAIN, np.uint8), split.memorised
+    for role, fraction in fractions.items():
         rows = np.flatnonzero(roles == Role.TRAIN)
-        deck = Deck.shuffled(train.targets[rows], groups[rows], train.digests[rows], recipe.seed)
-        roles[rows[deck.top(fraction, at_least_one=role is Role.HELD_OUT)]] = role
+        images = targets[rows], split.groups[rows], split.digests[rows]
+        needed = at_least_one and role is Role.HELD_OUT
+        roles[rows[group_holdout(*images, seed, fraction, needed, barred[rows])]] = role
+    return replace(split, roles=roles)
 
-    if not len(data.validation):
-        set_aside(Role.HELD_OUT, recipe.validation_fraction)
-        if Role.HELD_OUT not in roles:
-            raise _too_few(data)
+
+def held_out_split(data: TrainingSet, recipe: Recipe, inherited: np.ndarray) -> Split:
+    """Hold out a part for the score, unless the user has, and then another part for choices."""
+    train, zeros = data.train, np.zeros(len(data.train), np.uint8)
+    groups = join_groups(data.links(), train.targets)
+    _announce_groups(groups, in_bursts=False)
+    fractions = {} if len(data.validation) else {Role.HELD_OUT: recipe.validation_fraction}
     if recipe.choose_on == "tuning":
-        set_aside(Role.TUNING, min(recipe.tuning_fraction, _MOST_TUNING_IMAGES / len(train)))
-    return Split(train.digests, groups, roles, np.zeros(len(train), np.uint8))
+        fractions[Role.TUNING] = min(recipe.tuning_fraction, _MAX_TUNING_IMAGES / len(train))
+    split = Split(train.digests, groups, zeros, zeros, inherited)
+    split = _with_roles(split, train.targets, recipe.seed, fractions, at_least_one=True)
+    if Role.HELD_OUT in fractions and Role.HELD_OUT not in split.roles and not len(inherited):
+        raise UserError(
+            f"{data.dataset.title} has too few different images, or groups of them, to hold "
+            "some out."
+        )
+    return split
 
 
 def format_1_split(data: TrainingSet, recipe: Recipe) -> Split:
@@ -59,37 +69,44 @@ def format_1_split(data: TrainingSet, recipe: Recipe) -> Split:
     return Split(train.digests, np.arange(len(train)), roles, np.zeros(len(train), np.uint8))
 
 
-def folded_split(data: TrainingSet, features: Standardized, seed: int) -> Split:
-    """Folds for a solved head. The first two are what fine-tuning does not learn from."""
-    train, (certain, likely) = data.train, data.links()
-    likely = np.concatenate(
-        [likely, _similar_embeddings(features, train.targets, len(data.classes))]
-    )
-    groups = join_groups(certain, likely, train.targets)
-    folds = Deck.shuffled(train.targets, groups, train.digests, seed).folds(FOLDS).astype(np.uint8)
-    if len(set(folds)) < 2:
-        raise _too_few(data)
-    roles = np.full(len(train), Role.TRAIN, np.uint8)
-    thinned = groups % math.ceil(len(train) / FOLDS / _MOST_IMAGES_OF_A_FOLD) == 0
-    roles[thinned & (folds == 0)] = Role.TUNING
-    roles[thinned & (folds == 1)] = Role.TUNING if len(data.validation) else Role.HELD_OUT
-    truth = indicators(train.targets, len(data.classes))
-    unlearned = truth[:, ~truth[roles == Role.TRAIN].any(0)].any(1)
-    roles[np.isin(groups, groups[unlearned])] = Role.TRAIN
-    return Split(train.digests, groups, roles, folds)
+def folded_split(data: TrainingSet, features: Features, seed: int, inherited: np.ndarray) -> Split:
+    """Folds for a solved head, and the images that fine-tuning does not learn from."""
+    train, (views, images, _) = data.train, features.shape
+    groups = _groups_of_shots(data, features)
+    limit = fold_limit(views, images)
+    folds = stratified_group_folds(train.targets, groups, train.digests, seed, limit)
+    share = min(_FINE_TUNING_SHARE, _MAX_FINE_TUNING_IMAGES / images)
+    fractions = {Role.HELD_OUT: share, Role.TUNING: share / (1 - share)}
+    if len(data.validation):
+        fractions = {Role.TUNING: 2 * share}
+    split = Split(train.digests, groups, np.zeros(images, np.uint8), folds, inherited)
+    return _with_roles(split, train.targets, seed, fractions, at_least_one=False)
 
 
-def _similar_embeddings(features: Standardized, targets: Targets, classes: int) -> np.ndarray:
-    """Pairs of shots of one object from another angle or in other light, which pixels miss."""
-    width = len(features.mean) - features.first_mean
-    projection = np.random.default_rng(0).standard_normal((width, _PROJECTED_FEATURES), np.float32)
-    chunks = in_chunks(np.arange(len(targets)))
-    vectors = np.concatenate(
-        [features(0, rows, features.first_mean) @ projection for rows in chunks]
-    )
-    # What an image shares with its whole class is no sign of a duplicate.
-    for number in range(classes) if targets.ndim == 1 else ():
-        own = targets == number
-        if own.sum() >= _LEAST_FOR_CLASS_MEAN:
-            vectors[own] -= vectors[own].mean(0)
-    return similar_pairs(vectors, _LEAST_EMBEDDING_SIMILARITY)
+def _groups_of_shots(data: TrainingSet, features: Features) -> np.ndarray:
+    """A group number for each image, by names and pixels and then by embeddings."""
+    targets, links, (views, images, _) = data.train.targets, data.links(), features.shape
+    embeddings = [
+        sum(sketch(features[view, rows]) for view in range(views))
+        for rows in in_chunks(np.arange(images))
+    ]
+    known = pairs_sharing(join_groups(links, targets))
+    shots = find_shots(np.concatenate(embeddings), targets, known)
+    groups = join_groups([*links, *shots], targets)
+    _announce_groups(groups, in_bursts=bool(len(shots.bursts)))
+    return groups
+
+
+def _announce_groups(groups: np.ndarray, in_bursts: bool) -> None:
+    sizes = np.bincount(groups)
+    if in_bursts:
+        note(
+            f"The data comes in bursts: its {len(groups):,} images seem to show {len(sizes):,} "
+            "different things. Shots of one thing are held out together. If the file names tell "
+            "which belong together, say so with the recipe key `group`."
+        )
+    elif sizes.max() > 1:
+        note(
+            f"{sizes[sizes > 1].sum():,} images are copies or shots of {(sizes > 1).sum():,} "
+            "things. Each such group is held out as one."
+        )

@@ -1,6 +1,5 @@
 """`train`: from data and a recipe to a run folder."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -14,13 +13,14 @@ from keras_convnets.core.errors import UserError
 from keras_convnets.core.files import PathLike
 from keras_convnets.data.examples import DataSet, LabelHint
 from keras_convnets.data.sources.opening import Data, open_data
-from keras_convnets.heads.thresholds import wanted_recalls
-from keras_convnets.models.description import output_spec
+from keras_convnets.heads.thresholds import with_promises
+from keras_convnets.models.description import model_digest, output_spec
 from keras_convnets.models.model_files import read_keras_model
 from keras_convnets.recipes.loading import load_recipe
-from keras_convnets.recipes.schema import DATA, FROZEN, Recipe
+from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runs.folder import RunFolder, require_outside
-from keras_convnets.runs.provenance import SCORES_FILE, RunScores
+from keras_convnets.runs.record import SCORES_FILE, SPLIT_FILE
+from keras_convnets.runs.scores import RunScores
 from keras_convnets.runtime.replicas import Replicas, choose_strategy
 from keras_convnets.training.announcing import announce_data, announce_network
 from keras_convnets.training.finishing import finish
@@ -102,8 +102,9 @@ def _run(
     replicas: Replicas,
     callbacks: Sequence[keras.callbacks.Callback],
 ) -> None:
-    job = Job.start(recipe, prepare(dataset, recipe, folder.class_order), replicas)
-    wanted_recalls(recipe.recall, job.network.outputs)  # a wrong name should not wait for the end
+    job = Job.start(recipe, prepare(dataset, recipe, folder.class_order), replicas, folder.run_id())
+    # A wrong name should not wait for the end.
+    with_promises(job.network.outputs, recipe.recall, recipe.normal)
     record, shrinking = folder.record if folder.has_progress else {}, Shrinking(job, recipe)
     if not record:
         announce_data(job.data)
@@ -113,31 +114,27 @@ def _run(
     replicas.require_agreement(
         f"{job.recipe.to_toml()}{job.data.identity()}", "recipes, precisions or data"
     )
-    started_from = repr(
-        (job.data.identity(), job.network.fingerprint, job.recipe.values_for(DATA, FROZEN))
-    )
-    run_id = hashlib.sha256(started_from.encode()).hexdigest()[:16]
 
     is_complete = is_saved = split is not None and record.get("complete_at") == job.recipe.epochs
     if split is not None and is_saved:  # only the thresholds can have changed
         model, result = read_keras_model(folder.path), record["result"]
-        scores = RunScores.load(folder.path / SCORES_FILE)
+        scores = replace(RunScores.load(folder.path / SCORES_FILE), targets=job.data.train.targets)
         outcome = Outcome(result["title"], output_spec(model), scores, result["notes"])
     else:
         announce_network(job)
         if replicas.is_chief:
             if split is not None:  # format 1 stored none, and its record is about to be replaced
-                folder.keep_split(split)
-            folder.describe(recipe, job, run_id=run_id)
+                split.save(folder.path / SPLIT_FILE)
+            folder.describe(recipe, job)
         fitting = Fitting(job, folder, callbacks)
         split, outcome = fitting.run(split or (shrinking.split if recipe.max_mb else None))
         if recipe.max_mb and not len(job.data.validation):
             outcome = shrinking.with_honest_estimate(outcome)
-        outcome = outcome._replace(outputs=replace(outcome.outputs, run_id=run_id))
         model, is_complete = job.network.release, fitting.is_complete
-        if replicas.is_chief:
-            outcome.scores.save(folder.path / SCORES_FILE)
     if replicas.is_chief:
+        outcome.scores.save(folder.path / SCORES_FILE)
         result = finish(job, folder, split, outcome, model, is_saved)
         complete_at = job.recipe.epochs if is_complete else None
-        folder.describe(recipe, job, run_id=run_id, complete_at=complete_at, result=result)
+        earned_by = model_digest(model)
+        folder.describe(recipe, job, complete_at=complete_at, model_digest=earned_by, result=result)
+        folder.keep_split(split)  # the folder may have moved

@@ -17,7 +17,13 @@ from keras_convnets.data.examples import Example
 from keras_convnets.data.images import augmentation
 from keras_convnets.data.images.decoding import Decoded, ImageLike, decode
 from keras_convnets.data.images.geometry import decode_for, own_view, shape_for
-from keras_convnets.data.images.survey import Checked, as_numbers, white_level
+from keras_convnets.data.images.survey import (
+    Checked,
+    as_numbers,
+    content_digest,
+    in_memory,
+    white_level,
+)
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,10 @@ class PixelCache:
 
     def _decode_again(self, image: Checked, for_patches: bool) -> tuple[Decoded, np.ndarray]:
         try:
-            return self._decode(image.example.source(), for_patches)
+            source = in_memory(image.example.source())
+            if content_digest(source) != image.digest:
+                raise ImageError("its contents are not those that were first read.")
+            return self._decode(source, for_patches)
         except ImageError as error:
             raise UserError(f"{image.example.name} changed during the run: {error}") from error
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from keras_convnets.core.errors import UserError
 from keras_convnets.core.parallel import parallel_map
-from keras_convnets.data.classes import indicators
-from keras_convnets.data.splitting import rarest_classes
+from keras_convnets.data.classes import indicators, rarest_classes
 from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runtime.replicas import Replicas
 from keras_convnets.training.sgd.objective import Batch

@@ -9,10 +9,10 @@ import tensorflow as tf
 from keras_convnets.core.array_store import ArrayStore
 from keras_convnets.core.outputs import to_probabilities
 from keras_convnets.data.classes import class_counts
-from keras_convnets.data.split import Role, Split
+from keras_convnets.data.splits import Role, Split
 from keras_convnets.heads import novelty
 from keras_convnets.heads.calibration import fit_temperature
-from keras_convnets.runs.provenance import RunScores, ScoredRows
+from keras_convnets.runs.scores import RunScores, ScoredRows
 from keras_convnets.training.job import Job, Outcome
 from keras_convnets.training.sgd.samples import (
     FeatureSamples,
@@ -93,36 +93,37 @@ def stepped_outcome(
     if recipe.calibrate and len(logits):
         targets = (parts.validation if chooses_on_validation else parts.tuning).targets
         outputs = replace(outputs, temperature=fit_temperature(logits, targets, outputs.kind))
+    detector = None
     if recipe.unsure:
         rows, targets = novelty.sample_rows(parts.train.targets), parts.train.targets
-        summary, _ = novelty.summarise(
+        detector, _ = novelty.fit_novelty_detector(
             validator.run(parts.train, rows.tolist(), start)[1],
             targets[rows],
             split.groups[split.rows(Role.TRAIN)][rows],
             class_counts(targets, parts.train.classes),
-            first_feature,
             recipe.unsure,
+            normalize=first_feature is None,
         )
-        outputs = replace(
-            outputs,
-            novelty_detector=summary and novelty.widened(summary, embeddings, recipe.unsure),
-        )
+        if detector:
+            groups = split.groups[split.rows(Role.TUNING)]
+            groups = np.arange(len(embeddings)) if chooses_on_validation else groups
+            detector = novelty.widen_limits(detector, embeddings, groups, recipe.unsure)
 
     def scored(rows: np.ndarray, logits: np.ndarray, embeddings: np.ndarray) -> ScoredRows:
-        found = np.asarray(to_probabilities(logits / np.float32(outputs.temperature), outputs.kind))
-        return ScoredRows(
-            rows, found, novelty.novelty_of(outputs.novelty_detector, embeddings, found)
-        )
+        probabilities = to_probabilities(logits / np.float32(outputs.temperature), outputs.kind)
+        if detector and len(rows):
+            return ScoredRows(rows, probabilities, detector.novelty(embeddings, probabilities))
+        return ScoredRows(rows, probabilities, np.zeros((len(rows), 1), np.float32))
 
     on_tuning = scored(split.rows(Role.TUNING), *tuning)
     nothing = on_tuning.where(np.empty(0, int))
     if len(job.data.validation):
-        scores = RunScores(
-            on_tuning, nothing, scored(np.arange(len(validation[0])), *validation), False
-        )
+        others = nothing, scored(np.arange(len(validation[0])), *validation)
     else:
-        scores = RunScores(
-            on_tuning, scored(split.rows(Role.HELD_OUT), *validation), nothing, False
-        )
+        others = scored(split.rows(Role.HELD_OUT), *validation), nothing
+    scores = RunScores(on_tuning, *others, out_of_fold=False, targets=job.data.train.targets)
+    outputs = replace(
+        outputs, novelty_detector=detector and replace(detector, first_feature=start or 0)
+    )
     notes = ["The epoch was chosen on these same images, so the score is a little optimistic."]
     return Outcome(title, outputs, scores, notes if chooses_on_validation else ())

@@ -12,6 +12,7 @@ import numpy as np
 from keras_convnets.core.console import note, progress
 from keras_convnets.core.errors import UserError
 from keras_convnets.data.classes import class_counts
+from keras_convnets.heads.calibration import class_weights
 from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runs.checkpoint import TrainState, load_checkpoint
 from keras_convnets.runtime.replicas import Replicas
@@ -20,7 +21,7 @@ from keras_convnets.training.network import Network
 from keras_convnets.training.sgd import schedule
 from keras_convnets.training.sgd.batches import epoch_batches, steps_per_epoch
 from keras_convnets.training.sgd.callbacks import Callbacks
-from keras_convnets.training.sgd.objective import Batch, Objective, class_weights
+from keras_convnets.training.sgd.objective import Batch, Objective
 from keras_convnets.training.sgd.samples import Parts, Samples
 from keras_convnets.training.sgd.saver import LoopFiles, Saver
 from keras_convnets.training.sgd.step import Stepper

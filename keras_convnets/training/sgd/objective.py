@@ -32,12 +32,6 @@ def mixed(batch: Batch) -> Batch:
     )
 
 
-def class_weights(counts: np.ndarray, rare_classes: float) -> np.ndarray:
-    """What an image of each class counts for: 1 for all at 0, and each class the same at 1."""
-    weights = np.maximum(counts, 1) ** -float(rare_classes)
-    return (weights * counts.sum() / (weights @ counts)).astype(np.float32)
-
-
 @dataclass(frozen=True, eq=False)
 class Objective:
     """Cross-entropy: of a softmax, or summed over a sigmoid for each label."""

@@ -11,8 +11,7 @@ import numpy as np
 from keras_convnets.models.model_files import write_keras_model
 from keras_convnets.runs.checkpoint import TrainState, save_checkpoint
 from keras_convnets.runs.history import log_to_tensorboard, write_history
-
-HISTORY_FILE = "history.csv"
+from keras_convnets.runs.record import HISTORY_FILE
 
 # Epochs much shorter than a save are saved a few at a time.
 _WORK_PER_SAVE = 4

@@ -17,7 +17,8 @@ def merit(row: dict[str, float]) -> tuple[float, float]:
     """An epoch's score on the images that choices are made on; the lower loss breaks a tie."""
     if "tuning_recall" in row:
         return row["tuning_recall"], -row["tuning_loss"]
-    return row["val_accuracy"], -row["val_loss"]
+    prefix = "val_" if "val_loss" in row else ""  # a warm start may leave nothing to hold out
+    return row[f"{prefix}accuracy"], -row[f"{prefix}loss"]
 
 
 def kept_epoch(recipe: Recipe, history: History) -> int:

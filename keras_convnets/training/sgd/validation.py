@@ -8,10 +8,10 @@ import numpy as np
 from keras_convnets.core.outputs import Kind
 from keras_convnets.data.classes import Targets, indicators
 from keras_convnets.evaluation.metrics import mean_average_precision, mean_recall
+from keras_convnets.heads.calibration import cross_entropy
 from keras_convnets.runtime.replicas import Replicas
 from keras_convnets.runtime.runner import Output, Runner
 from keras_convnets.training.network import Network
-from keras_convnets.training.sgd.objective import Objective
 from keras_convnets.training.sgd.samples import Samples, outputs_in_order
 
 
@@ -23,7 +23,7 @@ class Measures(NamedTuple):
 
 def measure(logits: np.ndarray, targets: Targets, kind: Kind) -> Measures:
     truth = indicators(targets, logits.shape[1])
-    loss = np.mean(Objective(kind).losses(logits, truth.astype(np.float32)), dtype=np.float64)
+    loss = np.mean(cross_entropy(logits, truth, kind), dtype=np.float64)
     best = logits.argmax(1)
     accuracy = truth[np.arange(len(best)), best].mean()
     if kind is Kind.SEVERAL_LABELS:

@@ -14,9 +14,10 @@ from keras_convnets.core.errors import UserError
 from keras_convnets.core.files import read_json, write_json, write_text
 from keras_convnets.core.specs import FORMAT_VERSION
 from keras_convnets.data.examples import DataSet
-from keras_convnets.data.split import Split
+from keras_convnets.data.splits import Split
 from keras_convnets.recipes.schema import DATA, FROZEN, Affects, Recipe
-from keras_convnets.runs.folder import JOURNAL_FILE, RunFolder
+from keras_convnets.runs.folder import RunFolder
+from keras_convnets.runs.record import JOURNAL_FILE
 from keras_convnets.runtime.replicas import Replicas
 from keras_convnets.training.job import Job, prepare
 from keras_convnets.training.sgd import schedule
@@ -135,10 +136,18 @@ class TrialRunner:
         job = self._job(recipe)
         if recipe.solves_head:
             features = self._reused("features", recipe, [DATA, FROZEN], lambda: embed(job))
-            head = SolvedHead(job, features, folded_split(job.data, features, recipe.seed))
+            split = self._reused(
+                "split",
+                recipe,
+                [DATA, FROZEN],
+                lambda: folded_split(job.data, features, recipe.seed, job.inherited),
+            )
+            head = SolvedHead(job, features, split, nested=False)
+            if not head.fit.scored.any():
+                raise UserError("No image can be held out, so trials cannot be compared.")
             if not recipe.takes_steps:
                 logits, targets = (
-                    x[head.testable] for x in (head.out_of_fold_logits, job.data.train.targets)
+                    x[head.fit.scored] for x in (head.fit.out_of_fold, job.data.train.targets)
                 )
                 found = measure(logits, targets, job.network.outputs.kind)
                 return Trial(settings, epochs, found.balanced, found.loss)
@@ -164,9 +173,9 @@ class TrialRunner:
         return Trial(settings, epochs, score, -negated_loss)
 
     def _split(self, job: Job) -> Split:
-        return (format_1_split if self._folder.format == 1 else held_out_split)(
-            job.data, job.recipe
-        )
+        if self._folder.format == 1:
+            return format_1_split(job.data, job.recipe)
+        return held_out_split(job.data, job.recipe, job.inherited)
 
     def _write_journal(self) -> None:
         trials = [asdict(trial) for trial in self._trials]
