@@ -13,7 +13,7 @@ from scipy.special import softmax
 import keras_convnets as kc
 from keras_convnets.core.outputs import Kind, OutputSpec
 from keras_convnets.core.specs import Classes
-from keras_convnets.deployment.saved_model import encoded
+from keras_convnets.deployment.saved_model_writer import encoded
 from keras_convnets.heads.calibration import fit_temperature
 from keras_convnets.models.description import output_spec
 from keras_convnets.training.fitting import Fitting

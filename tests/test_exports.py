@@ -12,9 +12,9 @@ from keras_convnets.core.files import replacing
 from keras_convnets.core.specs import ImageSpec
 from keras_convnets.data.images.survey import content_digest
 from keras_convnets.data.sources.opening import open_data
-from keras_convnets.deployment import exporting, tflite_format
+from keras_convnets.deployment import exporting, tflite_writer
+from keras_convnets.deployment.bias_correction import round_kernels
 from keras_convnets.deployment.calibration import real_sample
-from keras_convnets.deployment.rounding import round_kernels
 from keras_convnets.deployment.verification import Comparison
 from keras_convnets.models.description import image_spec, output_spec
 from keras_convnets.models.layers.inputs import Preprocessing
@@ -178,7 +178,7 @@ def test_int8_below_the_floor_is_refused(trained, shapes, tmp_path, monkeypatch)
         kernel = model.get_layer("block3_conv1").kernel
         kernel.assign(np.roll(kernel, 1, -1))
 
-    monkeypatch.setattr(tflite_format, "round_kernels", ruin)
+    monkeypatch.setattr(tflite_writer, "round_kernels", ruin)
     with pytest.raises(kc.UserError, match="below the floor"):
         kc.export(trained, tmp_path / "m.tflite", quantize="int8", calibration=shapes, budget=100)
     assert not (tmp_path / "m.tflite").exists()

@@ -12,7 +12,8 @@ from PIL import Image
 import keras_convnets as kc
 from keras_convnets.core.specs import ImageSpec
 from keras_convnets.data.images import geometry
-from keras_convnets.inference import ensemble, keras_predictor, views
+from keras_convnets.inference import ensemble, views
+from keras_convnets.inference.predictors import keras_predictor
 from keras_convnets.inference.protocols import Protocol
 from tests.support import CLASSES, pattern, probabilities, small
 

@@ -9,9 +9,9 @@ import keras
 
 from keras_convnets.core.errors import UserError, suggest
 from keras_convnets.core.files import PathLike
-from keras_convnets.deployment.formats import format_of_existing
-from keras_convnets.inference.keras_predictor import predictor_for
-from keras_convnets.inference.predictors import Predictor
+from keras_convnets.inference.formats import format_of_existing
+from keras_convnets.inference.predictors.base import Predictor
+from keras_convnets.inference.predictors.keras_predictor import predictor_for
 from keras_convnets.models.model_files import OPENED_FROM, read_keras_model, run_folder_at
 from keras_convnets.models.pretrained.catalog import WEIGHT_SETS, find_weight_set
 from keras_convnets.models.registry import BUILDERS

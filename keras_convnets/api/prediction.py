@@ -13,8 +13,8 @@ from keras_convnets.api.opening import (
 )
 from keras_convnets.core.files import PathLike
 from keras_convnets.inference import filing
+from keras_convnets.inference.activations import layer_features
 from keras_convnets.inference.ensemble import Ensemble
-from keras_convnets.inference.features import layer_features
 from keras_convnets.inference.prediction import Images, Prediction, predictions
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.models.description import image_spec

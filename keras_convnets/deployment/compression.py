@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_convnets.core.errors import UserError
 from keras_convnets.core.parallel import chunks
-from keras_convnets.inference.predictors import batch_size
+from keras_convnets.inference.predictors.base import batch_size
 from keras_convnets.models.description import image_spec, output_spec
 from keras_convnets.models.graph import Call, layers_before, model_like
 from keras_convnets.models.layers.backend import Tensor

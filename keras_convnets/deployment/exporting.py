@@ -15,18 +15,18 @@ from keras_convnets.data.examples import DataSet
 from keras_convnets.deployment import verification
 from keras_convnets.deployment.calibration import Sample, real_sample, synthetic_images
 from keras_convnets.deployment.compression import compress
-from keras_convnets.deployment.formats import ONNX, SAVED_MODEL, TFLITE, Format, format_for
-from keras_convnets.deployment.manifest import MANIFEST_NAME, Manifest
-from keras_convnets.deployment.onnx_format import write_onnx
-from keras_convnets.deployment.saved_model import (
+from keras_convnets.deployment.onnx_writer import write_onnx
+from keras_convnets.deployment.saved_model_writer import (
     BakedPredictor,
     SavedModelPredictor,
     newest_version,
     next_version,
     write_saved_model,
 )
-from keras_convnets.deployment.tflite_format import write_tflite
+from keras_convnets.deployment.tflite_writer import write_tflite
 from keras_convnets.inference.ensemble import class_orders, joint_outputs
+from keras_convnets.inference.formats import ONNX, SAVED_MODEL, TFLITE, Format, format_for
+from keras_convnets.inference.manifest import MANIFEST_NAME, Manifest
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.models.description import image_spec, model_digest, output_spec
 from keras_convnets.models.graph import main_path

@@ -17,7 +17,7 @@ from keras_convnets.evaluation.report import Evaluation
 from keras_convnets.evaluation.results import Contender, count_reasons
 from keras_convnets.evaluation.selection import Selection, select
 from keras_convnets.inference.ensemble import Ensemble
-from keras_convnets.inference.keras_predictor import KerasPredictor
+from keras_convnets.inference.predictors.keras_predictor import KerasPredictor
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.runs.provenance import Provenance
 from keras_convnets.runs.scores import RunScores

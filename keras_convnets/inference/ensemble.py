@@ -16,8 +16,8 @@ from keras_convnets.core.parallel import chunks, parallel_map
 from keras_convnets.data.classes import match_classes
 from keras_convnets.data.images.decoding import decode
 from keras_convnets.data.images.geometry import decoding_side
-from keras_convnets.inference.keras_predictor import KerasPredictor
-from keras_convnets.inference.predictors import Predictor, Scores, batch_size
+from keras_convnets.inference.predictors.base import Predictor, Scores, batch_size
+from keras_convnets.inference.predictors.keras_predictor import KerasPredictor
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.inference.views import Views
 from keras_convnets.runtime.hardware import fastest_precision

@@ -18,7 +18,7 @@ from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.deployment.verification import latency_ms
 from keras_convnets.heads import novelty
 from keras_convnets.heads.calibration import image_weights
-from keras_convnets.inference.keras_predictor import KerasPredictor
+from keras_convnets.inference.predictors.keras_predictor import KerasPredictor
 from keras_convnets.models import stage_head
 from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runs.scores import ScoredRows

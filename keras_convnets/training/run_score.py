@@ -14,8 +14,8 @@ from keras_convnets.evaluation.results import Contender, count_reasons
 from keras_convnets.evaluation.scoring import estimated_answers
 from keras_convnets.evaluation.selection import OUT_OF_FOLD_NOTE, WAS_TRAINED_ON
 from keras_convnets.inference.ensemble import close_calls
-from keras_convnets.inference.keras_predictor import KerasPredictor
-from keras_convnets.inference.predictors import in_batches
+from keras_convnets.inference.predictors.base import in_batches
+from keras_convnets.inference.predictors.keras_predictor import KerasPredictor
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.models.description import output_spec
 from keras_convnets.runs.scores import RunScores, ScoredRows

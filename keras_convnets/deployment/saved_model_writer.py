@@ -15,11 +15,11 @@ from PIL import Image
 from keras_convnets.core.errors import ImageError, UserError
 from keras_convnets.core.outputs import OutputSpec
 from keras_convnets.data.images.geometry import cover_box, decoding_side, scaled_size
-from keras_convnets.deployment.manifest import MANIFEST_NAME, ExportPredictor, Manifest
 from keras_convnets.deployment.serving_graph.decoding import decode_in_graph
-from keras_convnets.deployment.serving_graph.protocols import TOO_LONG, Decoder, ProtocolGraph
+from keras_convnets.deployment.serving_graph.protocol_graph import TOO_LONG, Decoder, ProtocolGraph
 from keras_convnets.inference.ensemble import class_orders
-from keras_convnets.inference.predictors import Scores
+from keras_convnets.inference.manifest import MANIFEST_NAME, ExportPredictor, Manifest
+from keras_convnets.inference.predictors.base import Scores
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.inference.views import MAX_DENSE_PIXELS, Views
 from keras_convnets.runtime.stalls import accompanied

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from keras_convnets.core.errors import UserError
-from keras_convnets.deployment import onnx_format, saved_model, tflite_format
-from keras_convnets.deployment.manifest import ExportPredictor
+from keras_convnets.deployment import onnx_writer, saved_model_writer, tflite_writer
+from keras_convnets.inference.manifest import ExportPredictor
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Format:
             ) from error
 
 
-SAVED_MODEL = Format("savedmodel", saved_model.open_saved_model)
-TFLITE = Format("tflite", tflite_format.TFLitePredictor)
-ONNX = Format("onnx", onnx_format.OnnxPredictor)
+SAVED_MODEL = Format("savedmodel", saved_model_writer.open_saved_model)
+TFLITE = Format("tflite", tflite_writer.TFLitePredictor)
+ONNX = Format("onnx", onnx_writer.OnnxPredictor)
 
 
 def format_for(path: Path) -> Format:
@@ -37,5 +37,5 @@ def format_for(path: Path) -> Format:
 
 def format_of_existing(path: Path) -> Format | None:
     kind = format_for(path)
-    exists = saved_model.newest_version(path) if kind is SAVED_MODEL else path.is_file()
+    exists = saved_model_writer.newest_version(path) if kind is SAVED_MODEL else path.is_file()
     return kind if exists else None

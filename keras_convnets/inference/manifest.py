@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_convnets.core.outputs import OutputSpec, to_probabilities
 from keras_convnets.core.specs import FORMAT_VERSION, Classes, ImageSpec, require_known_format
-from keras_convnets.inference.predictors import Predictor, Scores
+from keras_convnets.inference.predictors.base import Predictor, Scores
 from keras_convnets.inference.protocols import Protocol
 
 MANIFEST_NAME = "keras_convnets.json"

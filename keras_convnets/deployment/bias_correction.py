@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_convnets.core.parallel import chunks
-from keras_convnets.inference.predictors import batch_size
+from keras_convnets.inference.predictors.base import batch_size
 from keras_convnets.models.description import image_spec
 from keras_convnets.models.graph import Call, walk
 from keras_convnets.runtime.kernels import run_plainly

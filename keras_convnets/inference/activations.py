@@ -14,7 +14,7 @@ from keras_convnets.data.examples import Problem
 from keras_convnets.data.images.geometry import decode_for
 from keras_convnets.data.images.survey import announce
 from keras_convnets.inference.prediction import Images, file_name, list_images
-from keras_convnets.inference.predictors import batch_size, maps_of_wholes, mean_over_map
+from keras_convnets.inference.predictors.base import batch_size, maps_of_wholes, mean_over_map
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.inference.views import Views, cut_views
 from keras_convnets.models.description import image_spec

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_convnets.inference.predictors import Predictor, Scores
+from keras_convnets.inference.predictors.base import Predictor, Scores
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.models.description import (
     ending_of,

@@ -13,9 +13,9 @@ import tensorflow as tf
 
 from keras_convnets.core.errors import UserError, import_extra
 from keras_convnets.core.parallel import WORKERS
+from keras_convnets.deployment.bias_correction import round_kernels
 from keras_convnets.deployment.endpoint import endpoint, head_nodes, output_names
-from keras_convnets.deployment.manifest import MANIFEST_NAME, ExportPredictor, Manifest
-from keras_convnets.deployment.rounding import round_kernels
+from keras_convnets.inference.manifest import MANIFEST_NAME, ExportPredictor, Manifest
 
 _OPSET = 17
 _WEIGHT_LEVELS = 64  # with `reduce_range`

@@ -18,14 +18,14 @@ import tensorflow as tf
 
 from keras_convnets.core.errors import import_extra
 from keras_convnets.core.parallel import WORKERS
+from keras_convnets.deployment.bias_correction import round_kernels
 from keras_convnets.deployment.endpoint import endpoint, head_nodes, output_names
-from keras_convnets.deployment.manifest import MANIFEST_NAME, ExportPredictor, Manifest
-from keras_convnets.deployment.rounding import round_kernels
 from keras_convnets.deployment.tflite_metadata import (
     LABELS_FILE,
     METADATA_NAME,
     classifier_metadata,
 )
+from keras_convnets.inference.manifest import MANIFEST_NAME, ExportPredictor, Manifest
 from keras_convnets.models.graph import all_layers
 from keras_convnets.models.layers.normalization import LocalResponseNorm
 

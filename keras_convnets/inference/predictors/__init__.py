@@ -1,0 +1,1 @@
+"""One `Predictor` for each kind of model. Only those for Keras and SavedModels need TensorFlow."""
