@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
+from keras_convnets.core.errors import UserError
 from keras_convnets_cli.startup import library
 
 app = App(
@@ -72,9 +73,9 @@ class RecipeOptions:
         return {"recipe": self.recipe, "devices": self.devices, **data, **settings}
 
 
-def _start() -> tuple[Any, Any]:
+def _start(*models: str) -> tuple[Any, Any]:
     """The library, and the module that prints its results."""
-    kc = library()
+    kc = library(*models)
     from keras_convnets_cli import printing
 
     return kc, printing
@@ -84,9 +85,7 @@ def _scales(text: str | None) -> list[int] | None:
     try:
         return None if text is None else [int(part) for part in text.split(",")]
     except ValueError:
-        raise library().UserError(
-            f"--scales takes whole numbers, such as 256,384; got {text!r}."
-        ) from None
+        raise UserError(f"--scales takes whole numbers, such as 256,384; got {text!r}.") from None
 
 
 def _require_own_report(path: Path | None) -> None:
@@ -165,7 +164,7 @@ def predict(
         csv: Where to write each image's answer and every class's probability.
         sort_into: A folder in which to copy each file into the folder of its answer.
     """
-    _, show = _start()
+    _, show = _start(*model)
     from keras_convnets.api.prediction import stream_predictions
 
     results = stream_predictions(
@@ -335,5 +334,5 @@ def inspect(model: str, /, *, json: Json = False) -> None:
     Args:
         model: A pretrained name, .keras file, run folder or export.
     """
-    kc, show = _start()
+    kc, show = _start(model)
     show.description(kc.open_predictor(model).summary(), json)

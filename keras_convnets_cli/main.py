@@ -7,8 +7,9 @@ import sys
 
 from cyclopts import CycloptsError
 
+from keras_convnets.core.console import printable
+from keras_convnets.core.errors import UserError
 from keras_convnets_cli.commands import app
-from keras_convnets_cli.startup import library
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -27,11 +28,7 @@ def main(arguments: list[str] | None = None) -> None:
     except BrokenPipeError:  # as in `predict ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1
-    except Exception as error:
-        if not isinstance(error, library().UserError | OSError):
-            raise
-        from keras_convnets.core.console import printable
-
+    except (UserError, OSError) as error:
         print("Error:", "\n".join(map(printable, str(error).split("\n", 1))), file=sys.stderr)
         status = 1
     sys.exit(status or 0)

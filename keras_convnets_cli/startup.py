@@ -1,4 +1,4 @@
-"""Importing the library only when a command needs it, and without TensorFlow's banners."""
+"""Importing TensorFlow only when a command needs it, and without its banners."""
 
 import faulthandler
 import gc
@@ -10,6 +10,9 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
+import keras_convnets
+
+_IS_QUIET = os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "0"
 # Keras imports these if they are installed, which takes seconds, though no command needs that.
 _HIDDEN_FROM_KERAS = ("jax", "matplotlib", "pandas", "sklearn")
 
@@ -35,18 +38,22 @@ def _ask_for_onednn() -> None:
 
 
 @cache
-def library() -> ModuleType:
-    quiet = os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "0"
-    if quiet:
-        _silence_native_logs()
+def _configure_process() -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     _ask_for_onednn()
+    if _IS_QUIET:
+        _silence_native_logs()
+
+
+@cache
+def _import_tensorflow() -> None:
     hidden = [name for name in _HIDDEN_FROM_KERAS if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     gc.disable()  # imports make millions of objects and no garbage
     try:
-        with warnings.catch_warnings(action="ignore" if quiet else None):
-            import keras_convnets
+        with warnings.catch_warnings(action="ignore" if _IS_QUIET else None):
+            import keras  # noqa: F401
+
             from keras_convnets.runtime.hardware import take_gpu_memory_as_needed
     finally:
         gc.freeze()
@@ -54,7 +61,16 @@ def library() -> ModuleType:
         for name in hidden:
             del sys.modules[name]
     take_gpu_memory_as_needed()
-    if quiet:
+    if _IS_QUIET:
         for name in ("tensorflow", "absl", "tf2onnx", "huggingface_hub"):
             logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def library(*models: str) -> ModuleType:
+    """Return `keras_convnets`, with TensorFlow unless `models` are all ONNX or TFLite files."""
+    from keras_convnets.inference.formats import ONNX, TFLITE, format_of_existing
+
+    _configure_process()
+    if not models or any(format_of_existing(Path(x)) not in (ONNX, TFLITE) for x in models):
+        _import_tensorflow()
     return keras_convnets

@@ -166,7 +166,7 @@ def test_an_ensemble_matches_classes_by_name_across_input_sizes(model, shapes):
 def test_bfloat16_is_for_long_jobs_and_keeps_the_answers(model, monkeypatch):
     images = [pattern(64, 64, seed) for seed in range(100)]
     exact = probabilities(kc.predict(model, images, precision="float32"))
-    monkeypatch.setattr(ensemble, "fastest_precision", lambda: "bfloat16")
+    monkeypatch.setattr(keras_predictor, "fastest_precision", lambda: "bfloat16")
     np.testing.assert_array_equal(probabilities(kc.predict(model, images)), exact)
     monkeypatch.setattr(ensemble, "_BFLOAT16_FROM_MULTIPLICATIONS", 1e6)
     quick = probabilities(kc.predict(model, images))

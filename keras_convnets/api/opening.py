@@ -1,22 +1,22 @@
-"""From whatever a user passes as MODEL to a Keras model or a predictor."""
+"""From whatever a user passes as MODEL to a Keras model or a predictor.
+
+Keras is imported only where it is needed, since an ONNX or TFLite file opens without it.
+"""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
-
-import keras
+from typing import TYPE_CHECKING, TypeAlias, Union
 
 from keras_convnets.core.errors import UserError, suggest
-from keras_convnets.core.files import PathLike
+from keras_convnets.core.files import PathLike, run_folder_at
 from keras_convnets.inference.formats import format_of_existing
 from keras_convnets.inference.predictors.base import Predictor
-from keras_convnets.inference.predictors.keras_predictor import predictor_for
-from keras_convnets.models.model_files import OPENED_FROM, read_keras_model, run_folder_at
-from keras_convnets.models.pretrained.catalog import WEIGHT_SETS, find_weight_set
-from keras_convnets.models.registry import BUILDERS
 
-Model: TypeAlias = keras.Model | PathLike | Predictor
+if TYPE_CHECKING:
+    import keras
+
+Model: TypeAlias = Union["keras.Model", PathLike, Predictor]
 Models: TypeAlias = Model | Sequence[Model]
 
 
@@ -28,12 +28,22 @@ def as_list(models: Models) -> list[Model]:
 
 
 def run_folder_of(model: Model) -> Path | None:
-    origin = OPENED_FROM.get(model) if isinstance(model, keras.Model) else model
-    return run_folder_at(Path(origin)) if isinstance(origin, str | os.PathLike) else None
+    """The run folder that this path names, or that this Keras model was opened from."""
+    if not isinstance(model, str | os.PathLike):
+        from keras_convnets.models.model_files import OPENED_FROM
+
+        return run_folder_of(OPENED_FROM[model]) if model in OPENED_FROM else None
+    return run_folder_at(Path(model))
 
 
-def load_model(model: Model) -> keras.Model:
+def load_model(model: Model) -> "keras.Model":
     """Open a `.keras` file, a run folder, or a pretrained name such as "vgg16"."""
+    import keras
+
+    from keras_convnets.models.model_files import read_keras_model
+    from keras_convnets.models.pretrained.catalog import WEIGHT_SETS, find_weight_set
+    from keras_convnets.models.registry import BUILDERS
+
     if isinstance(model, keras.Model):
         return model
     if not isinstance(model, str | os.PathLike):
@@ -56,9 +66,13 @@ def open_predictor(model: Model) -> Predictor:
     """Open any model or export once, for many calls of `predict` or `evaluate`."""
     if isinstance(model, Predictor):
         return model
-    if not isinstance(model, str | os.PathLike):
-        return predictor_for(load_model(model))
-    exported = None if run_folder_of(model) else format_of_existing(Path(model))
-    predictor = exported.open(Path(model)) if exported else predictor_for(load_model(model))
-    predictor.name = str(model)
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    if path and not run_folder_of(path) and (exported := format_of_existing(path)):
+        predictor: Predictor = exported.open(path)
+    else:
+        from keras_convnets.inference.predictors.keras_predictor import predictor_for
+
+        predictor = predictor_for(load_model(model))
+    if path:
+        predictor.name = str(model)
     return predictor

@@ -4,21 +4,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keras_convnets.api.opening import (
-    Model,
-    Models,
-    as_list,
-    load_model,
-    open_predictor,
-)
+from keras_convnets.api.opening import Model, Models, as_list, load_model, open_predictor
 from keras_convnets.core.files import PathLike
 from keras_convnets.inference import filing
-from keras_convnets.inference.activations import layer_features
 from keras_convnets.inference.ensemble import Ensemble
 from keras_convnets.inference.prediction import Images, Prediction, predictions
-from keras_convnets.inference.protocols import Protocol
-from keras_convnets.models.description import image_spec
-from keras_convnets.runtime.runner import Output
 
 if TYPE_CHECKING:
     from keras_convnets.inference.grad_cam import Explanation
@@ -75,7 +65,7 @@ def explain(
     model: Model, images: Images, output: PathLike, *, target: str | None = None
 ) -> list["Explanation"]:
     """Write a Grad-CAM overlay of each image into `output`, for `target` or its likeliest class."""
-    from keras_convnets.inference.grad_cam import explanations  # matplotlib is slow to import
+    from keras_convnets.inference.grad_cam import explanations  # it imports TensorFlow
 
     return list(explanations(load_model(model), images, Path(output), target))
 
@@ -100,9 +90,6 @@ def extract_features(
             L2-normalised descriptor.
         scales: The short sides to test at, in place of the protocol's own.
     """
-    network = load_model(model)
-    wanted = layers or Output.EMBEDDING
-    names = [wanted] if isinstance(wanted, str) else list(wanted)
-    views = Protocol.parse(protocol or image_spec(network).protocol, scales)
-    features = layer_features(network, images, names, views)
-    return features[wanted] if isinstance(wanted, str) else features
+    from keras_convnets.inference.activations import layer_features  # it imports TensorFlow
+
+    return layer_features(load_model(model), images, layers, protocol, scales)

@@ -19,6 +19,7 @@ from platformdirs import user_cache_dir
 from keras_convnets.core.errors import UserError
 
 PathLike = str | os.PathLike[str]
+RUN_MODEL_FILE = "model.keras"
 
 _STAGING_PREFIX = ".partial-"
 _OWNER_LOCK = ".owner"
@@ -119,6 +120,12 @@ def require_replaceable(path: PathLike, marker: bytes, kind: str) -> None:
             if data.rfind(marker) >= 0:
                 return
     raise UserError(f"{target} exists and is not an earlier {kind}. Choose another name.")
+
+
+def run_folder_at(path: Path) -> Path | None:
+    """The run folder that this is, or whose model it is."""
+    folder = path.parent if path.name == RUN_MODEL_FILE else path
+    return folder if (folder / RUN_MODEL_FILE).is_file() else None
 
 
 def cache_folder() -> Path:

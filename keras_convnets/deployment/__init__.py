@@ -1,1 +1,1 @@
-"""SavedModel, TFLite and ONNX: writing them, checking them and loading them back."""
+"""SavedModel, TFLite and ONNX: writing them and checking them."""

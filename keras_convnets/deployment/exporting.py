@@ -16,17 +16,23 @@ from keras_convnets.deployment import verification
 from keras_convnets.deployment.calibration import Sample, real_sample, synthetic_images
 from keras_convnets.deployment.compression import compress
 from keras_convnets.deployment.onnx_writer import write_onnx
-from keras_convnets.deployment.saved_model_writer import (
-    BakedPredictor,
-    SavedModelPredictor,
-    newest_version,
-    next_version,
-    write_saved_model,
-)
+from keras_convnets.deployment.saved_model_writer import write_saved_model
 from keras_convnets.deployment.tflite_writer import write_tflite
 from keras_convnets.inference.ensemble import class_orders, joint_outputs
-from keras_convnets.inference.formats import ONNX, SAVED_MODEL, TFLITE, Format, format_for
+from keras_convnets.inference.formats import (
+    ONNX,
+    SAVED_MODEL,
+    TFLITE,
+    Format,
+    format_for,
+    newest_version,
+    next_version,
+)
 from keras_convnets.inference.manifest import MANIFEST_NAME, Manifest
+from keras_convnets.inference.predictors.saved_model_predictor import (
+    BakedPredictor,
+    SavedModelPredictor,
+)
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.models.description import image_spec, model_digest, output_spec
 from keras_convnets.models.graph import main_path

@@ -1,4 +1,4 @@
-"""ONNX files, through tf2onnx."""
+"""Writing ONNX files, through tf2onnx."""
 
 import logging
 import math
@@ -9,13 +9,13 @@ from typing import Any
 
 import keras
 import numpy as np
+import onnx
 import tensorflow as tf
 
 from keras_convnets.core.errors import UserError, import_extra
-from keras_convnets.core.parallel import WORKERS
 from keras_convnets.deployment.bias_correction import round_kernels
 from keras_convnets.deployment.endpoint import endpoint, head_nodes, output_names
-from keras_convnets.inference.manifest import MANIFEST_NAME, ExportPredictor, Manifest
+from keras_convnets.inference.manifest import MANIFEST_NAME, Manifest
 
 _OPSET = 17
 _WEIGHT_LEVELS = 64  # with `reduce_range`
@@ -47,15 +47,10 @@ _NOT_ARITHMETIC = {
 }
 
 
-def _module(name: str) -> Any:
-    return import_extra(name, "onnx")
-
-
 def write_onnx(
     model: keras.Model, manifest: Manifest, path: Path, calibration: np.ndarray
 ) -> dict[str, int]:
     """Write the file. int8 changes `model`, and returns a count of the operations left in float."""
-    onnx = _module("onnx")
     if manifest.precision == "int8":
         round_kernels(model, calibration, _WEIGHT_LEVELS)
     proto = _convert(model)
@@ -97,7 +92,7 @@ def _float_operations(graph: Any) -> dict[str, int]:
 
 
 def _convert(model: keras.Model) -> Any:
-    onnx, tf2onnx = _module("onnx"), _module("tf2onnx")
+    tf2onnx = import_extra("tf2onnx", "onnx")
     large = {
         f"kernel_{i}": w
         for i, w in enumerate(model.weights)
@@ -138,7 +133,6 @@ def _convert(model: keras.Model) -> Any:
 
 def _store_as_float16(graph: Any) -> None:
     """Halve the kernels, as TFLite's float16 does. The arithmetic stays float32."""
-    onnx = _module("onnx")
     kernels = {node.input[1] for node in graph.node if node.op_type in ("Conv", "MatMul", "Gemm")}
     for tensor in (tensor for tensor in graph.initializer if tensor.name in kernels):
         name, half = tensor.name, onnx.numpy_helper.to_array(tensor).astype(np.float16)
@@ -149,7 +143,7 @@ def _store_as_float16(graph: Any) -> None:
 
 
 def _quantise(path: Path, calibration: np.ndarray, excluded: list[str]) -> None:
-    quantization = _module("onnxruntime.quantization")
+    quantization = import_extra("onnxruntime.quantization", "onnx")
     batches = ({"image": image[None].astype(np.float32)} for image in calibration)
     logging.disable(logging.WARNING)  # it advises a pre-processing step that tf2onnx has done
     try:
@@ -166,23 +160,3 @@ def _quantise(path: Path, calibration: np.ndarray, excluded: list[str]) -> None:
         )
     finally:
         logging.disable(logging.NOTSET)
-
-
-class OnnxPredictor(ExportPredictor):
-    def __init__(self, path: Path) -> None:
-        runtime = _module("onnxruntime")
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = WORKERS, 3
-        self._session = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        text = self._session.get_modelmeta().custom_metadata_map[MANIFEST_NAME]
-        super().__init__(str(path), Manifest.from_json(text))
-        self._names = [output.name for output in self._session.get_outputs()]
-
-    def raw_outputs(self, crops: np.ndarray) -> dict[str, np.ndarray]:
-        values = self._session.run(self._names, {"image": crops.astype(np.float32)})
-        return dict(zip(self._names, values, strict=True))
-
-    def score_map(self, images: np.ndarray) -> np.ndarray:
-        if "score_map" in self._names:
-            return self.raw_outputs(images)["score_map"]
-        return super().score_map(images)

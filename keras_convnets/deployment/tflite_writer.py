@@ -1,11 +1,10 @@
-"""TFLite files for LiteRT, with built-in operations only."""
+"""Writing TFLite files for LiteRT, with built-in operations only."""
 
 import contextlib
 import copy
 import io
 import re
 import tempfile
-import threading
 import warnings
 import zipfile
 from collections import Counter
@@ -17,7 +16,6 @@ import numpy as np
 import tensorflow as tf
 
 from keras_convnets.core.errors import import_extra
-from keras_convnets.core.parallel import WORKERS
 from keras_convnets.deployment.bias_correction import round_kernels
 from keras_convnets.deployment.endpoint import endpoint, head_nodes, output_names
 from keras_convnets.deployment.tflite_metadata import (
@@ -25,7 +23,7 @@ from keras_convnets.deployment.tflite_metadata import (
     METADATA_NAME,
     classifier_metadata,
 )
-from keras_convnets.inference.manifest import MANIFEST_NAME, ExportPredictor, Manifest
+from keras_convnets.inference.manifest import MANIFEST_NAME, Manifest
 from keras_convnets.models.graph import all_layers
 from keras_convnets.models.layers.normalization import LocalResponseNorm
 
@@ -154,25 +152,3 @@ def _quantise(converter: tf.lite.TFLiteConverter, lrn_scopes: str) -> bytes:
             limits.max = limits.min + 1
         debugger.calibrated_model = bytes(tools.convert_object_to_bytearray(flat))
     return debugger.get_nondebug_quantized_model()
-
-
-class TFLitePredictor(ExportPredictor):
-    def __init__(self, path: Path) -> None:
-        with zipfile.ZipFile(path) as archive:
-            super().__init__(str(path), Manifest.from_json(archive.read(MANIFEST_NAME)))
-        self._interpreter = _litert("interpreter").Interpreter(str(path), num_threads=WORKERS)
-        self._interpreter.allocate_tensors()
-        (self._input,) = self._interpreter.get_input_details()
-        self._outputs = {x["name"]: x["index"] for x in self._interpreter.get_output_details()}
-        self._lock = threading.Lock()
-
-    def raw_outputs(self, crops: np.ndarray) -> dict[str, np.ndarray]:
-        rows: dict[str, list[np.ndarray]] = {name: [] for name in self._outputs}
-        with self._lock:
-            for crop in crops:
-                pixels = crop[None].astype(self._input["dtype"])
-                self._interpreter.set_tensor(self._input["index"], pixels)
-                self._interpreter.invoke()
-                for name, index in self._outputs.items():
-                    rows[name].append(self._interpreter.get_tensor(index))
-        return {name: np.concatenate(values) for name, values in rows.items()}

@@ -14,16 +14,20 @@ from keras_convnets.core.outputs import Kind, to_probabilities
 from keras_convnets.core.parallel import chunks
 from keras_convnets.data.images.geometry import cover_box
 from keras_convnets.deployment.calibration import Sample, synthetic_images
-from keras_convnets.deployment.saved_model_writer import (
-    BakedPredictor,
-    SavedModelPredictor,
-    encoded,
-)
+from keras_convnets.deployment.saved_model_writer import encoded
 from keras_convnets.heads.calibration import to_logits
 from keras_convnets.inference.ensemble import Ensemble
-from keras_convnets.inference.manifest import ExportPredictor
-from keras_convnets.inference.predictors.base import Predictor, batch_size, in_batches
+from keras_convnets.inference.predictors.base import (
+    ExportPredictor,
+    Predictor,
+    batch_size,
+    in_batches,
+)
 from keras_convnets.inference.predictors.keras_predictor import KerasPredictor
+from keras_convnets.inference.predictors.saved_model_predictor import (
+    BakedPredictor,
+    SavedModelPredictor,
+)
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.models.description import ending_of, output_spec
 from keras_convnets.runtime.stalls import never_alone

@@ -19,7 +19,7 @@ from keras_convnets.inference.protocols import Protocol
 from keras_convnets.inference.views import Views, cut_views
 from keras_convnets.models.description import image_spec
 from keras_convnets.models.rewrites import to_fully_convolutional
-from keras_convnets.runtime.runner import Runner
+from keras_convnets.runtime.runner import Output, Runner
 
 
 class Features(np.ndarray):
@@ -39,6 +39,21 @@ class Features(np.ndarray):
 
 
 def layer_features(
+    model: keras.Model,
+    images: Images,
+    layers: str | Sequence[str] | None,
+    protocol: str | None,
+    scales: Sequence[int] | None,
+) -> Any:
+    """`extract_features`, for a loaded model."""
+    wanted = layers or Output.EMBEDDING
+    views = Protocol.parse(protocol or image_spec(model).protocol, scales)
+    if isinstance(wanted, str):
+        return _by_layer(model, images, [wanted], views)[wanted]
+    return _by_layer(model, images, list(wanted), views)
+
+
+def _by_layer(
     model: keras.Model, images: Images, wanted: Sequence[str], protocol: Protocol
 ) -> dict[str, Any]:
     """Each wanted output's `Features`; or for a tensor of images, a tensor."""
@@ -57,9 +72,8 @@ def layer_features(
             return row, cut_views(decode_for(sources[row], spec, max(scales)).image, spec, protocol)
         except ImageError as error:
             if files[row] is None and not isinstance(sources[row], bytes):
-                raise ImageError(
-                    f"Image {row}: {error}"
-                ) from error  # a fault in the calling program
+                # A bad array is a fault in the calling program.
+                raise ImageError(f"Image {row}: {error}") from error
             errors[row] = str(error)
             return row, None
 
@@ -92,8 +106,10 @@ def _outputs(runner: Runner, images: Sequence[Views]) -> Iterator[tuple[str, np.
         return
 
     def by_view(batch: np.ndarray) -> list[dict[str, np.ndarray]]:
-        found = runner(batch)
-        return [{name: values[row] for name, values in found.items()} for row in range(len(batch))]
+        outputs = runner(batch)
+        return [
+            {name: values[row] for name, values in outputs.items()} for row in range(len(batch))
+        ]
 
     maps = list(maps_of_wholes(by_view, images[0].wholes))
     for name in maps[0][0]:

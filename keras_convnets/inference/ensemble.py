@@ -17,10 +17,8 @@ from keras_convnets.data.classes import match_classes
 from keras_convnets.data.images.decoding import decode
 from keras_convnets.data.images.geometry import decoding_side
 from keras_convnets.inference.predictors.base import Predictor, Scores, batch_size
-from keras_convnets.inference.predictors.keras_predictor import KerasPredictor
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.inference.views import Views
-from keras_convnets.runtime.hardware import fastest_precision
 
 # About 650 crops through VGG16. Below that, float32 takes seconds and is exact.
 _BFLOAT16_FROM_MULTIPLICATIONS = 1e13
@@ -128,24 +126,21 @@ class Ensemble:
         self.running = list(members)  # the same, in the precision that the last job used
 
     def _members_for(self, images: int) -> list[Predictor]:
-        """Keras models can change their precision, and exports cannot."""
-        precision = self._precision
-        if precision == "auto" and images > 1 and fastest_precision() == "bfloat16":
-            work = images * sum(
-                member.multiplications * views
-                for member, views in zip(self.members, self._view_counts, strict=True)
-                if isinstance(member, KerasPredictor)
-            )
-            is_long = work >= _BFLOAT16_FROM_MULTIPLICATIONS or (
-                images * max(self._view_counts) >= _MANY_CROPS
-                and work >= _MULTIPLICATIONS_OF_MANY_CROPS
-            )
-            precision = "bfloat16" if is_long else "float32"
-        if precision != "bfloat16":
-            return list(self.members)
-        return [
-            m.in_precision(precision) if isinstance(m, KerasPredictor) else m for m in self.members
-        ]
+        """The members in the precision for a job of this many images."""
+        if self._precision == "bfloat16" or (self._precision == "auto" and self._is_long(images)):
+            return [member.in_precision("bfloat16") for member in self.members]
+        return list(self.members)
+
+    def _is_long(self, images: int) -> bool:
+        """Whether bfloat16 would save enough time to be worth its rounding."""
+        if images < 2:
+            return False
+        pairs = zip(self.members, self._view_counts, strict=True)
+        work = images * sum(member.bfloat16_multiplications() * views for member, views in pairs)
+        many = images * max(self._view_counts) >= _MANY_CROPS
+        return work >= _BFLOAT16_FROM_MULTIPLICATIONS or (
+            many and work >= _MULTIPLICATIONS_OF_MANY_CROPS
+        )
 
     def run(
         self, items: Sequence[Any], source_of: Callable[[Any], Any] = lambda item: item

@@ -1,22 +1,25 @@
-"""The export formats, told apart by their paths."""
+"""The export formats: which one a path is, and which predictor opens it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 
 from keras_convnets.core.errors import UserError
-from keras_convnets.deployment import onnx_writer, saved_model_writer, tflite_writer
-from keras_convnets.inference.manifest import ExportPredictor
+from keras_convnets.inference.predictors.base import ExportPredictor
+
+EXTRA_ASSETS = "assets.extra"  # a SavedModel's folder for files that its graph does not read
+_GRAPH_FILE = "saved_model.pb"
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
-    predictor: Callable[[Path], ExportPredictor]
+    predictor: str  # "module:callable", so that no format imports another one's runtime
 
     def open(self, path: Path) -> ExportPredictor:
+        predictor = resolve_name(f"keras_convnets.inference.predictors.{self.predictor}")
         try:
-            return self.predictor(path)
+            return predictor(path)
         except UserError:
             raise
         except Exception as error:  # each runtime has its own errors
@@ -26,9 +29,9 @@ class Format:
             ) from error
 
 
-SAVED_MODEL = Format("savedmodel", saved_model_writer.open_saved_model)
-TFLITE = Format("tflite", tflite_writer.TFLitePredictor)
-ONNX = Format("onnx", onnx_writer.OnnxPredictor)
+SAVED_MODEL = Format("savedmodel", "saved_model_predictor:open_saved_model")
+TFLITE = Format("tflite", "tflite_predictor:TFLitePredictor")
+ONNX = Format("onnx", "onnx_predictor:OnnxPredictor")
 
 
 def format_for(path: Path) -> Format:
@@ -37,5 +40,28 @@ def format_for(path: Path) -> Format:
 
 def format_of_existing(path: Path) -> Format | None:
     kind = format_for(path)
-    exists = saved_model_writer.newest_version(path) if kind is SAVED_MODEL else path.is_file()
+    exists = newest_version(path) if kind is SAVED_MODEL else path.is_file()
     return kind if exists else None
+
+
+def _version_numbers(base: Path) -> list[int]:
+    children = base.iterdir() if base.is_dir() else ()
+    return [int(child.name) for child in children if child.name.isascii() and child.name.isdigit()]
+
+
+def newest_version(path: Path) -> Path | None:
+    """The SavedModel that `path` is, or the one that TF Serving would take from under it."""
+    candidates = [path, *(path / str(n) for n in sorted(_version_numbers(path), reverse=True))]
+    return next((folder for folder in candidates if (folder / _GRAPH_FILE).is_file()), None)
+
+
+def next_version(base: Path) -> Path:
+    """The folder for a new export. TF Serving would try to load every numbered folder here."""
+    numbers = _version_numbers(base)
+    for folder in (base / str(number) for number in numbers):
+        if not (folder / _GRAPH_FILE).is_file():
+            raise UserError(
+                f"{base} holds {folder.name}, which is no SavedModel. Export to a folder of the "
+                f"model's own, such as {base / 'model'}."
+            )
+    return base / str(max(numbers, default=0) + 1)

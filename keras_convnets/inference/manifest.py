@@ -1,15 +1,11 @@
 """What every export says about itself, so that it can be used without the model."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
-
-from keras_convnets.core.outputs import OutputSpec, to_probabilities
+from keras_convnets.core.outputs import OutputSpec
 from keras_convnets.core.specs import FORMAT_VERSION, Classes, ImageSpec, require_known_format
-from keras_convnets.inference.predictors.base import Predictor, Scores
 from keras_convnets.inference.protocols import Protocol
 
 MANIFEST_NAME = "keras_convnets.json"
@@ -24,6 +20,11 @@ class Manifest:
     members: int = 1
     judges_novelty: bool = False
     model_digest: str | None = None  # of the one model that was exported, if it came from a run
+
+    @property
+    def takes_whole_images(self) -> bool:
+        """Whether a SavedModel cuts its own views, as it must for an ensemble or a protocol."""
+        return self.members > 1 or self.protocol != Protocol(self.spec.protocol)
 
     def to_json(self) -> str:
         return json.dumps(
@@ -57,27 +58,3 @@ class Manifest:
             fields.get("judges_novelty", False),
             fields.get("model_digest"),
         )
-
-
-class ExportPredictor(Predictor):
-    """Subclasses give `raw_outputs`."""
-
-    def __init__(self, name: str, manifest: Manifest) -> None:
-        self.name, self.spec, self.outputs = name, manifest.spec, manifest.outputs
-        self.default_protocol, self.precision = manifest.protocol, manifest.precision
-        self.judges_novelty, self._digest = manifest.judges_novelty, manifest.model_digest
-
-    def digest(self) -> str | None:
-        return self._digest
-
-    def raw_outputs(self, crops: np.ndarray) -> Mapping[str, np.ndarray]:
-        """The export's own outputs for a uint8 batch, by their names."""
-        raise NotImplementedError
-
-    def run(self, crops: np.ndarray) -> Scores:
-        found = self.raw_outputs(crops)
-        novelty = found.get("novelty", np.zeros((len(crops), 1), np.float32))
-        if "score_map" in found:
-            logits = found["score_map"].mean((1, 2))
-            return Scores(to_probabilities(logits, self.outputs.kind), novelty)
-        return Scores(found["probabilities"], novelty)

@@ -15,6 +15,7 @@ from keras_convnets.inference.protocols import Protocol
 MAX_DENSE_ASPECT = 100
 # A larger image goes through the network in strips: about 400 MB for VGG's first layer.
 MAX_DENSE_PIXELS = 1_500_000
+TOO_LONG = "too long and thin for this export's dense protocol"
 _STRIDE = 32
 
 

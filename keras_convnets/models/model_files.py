@@ -8,20 +8,12 @@ from pathlib import Path
 import keras
 
 from keras_convnets.core.errors import UserError
-from keras_convnets.core.files import replacing
+from keras_convnets.core.files import RUN_MODEL_FILE, replacing
 from keras_convnets.models.layers.initializers import blank_kernels
-
-RUN_MODEL_FILE = "model.keras"
 
 # The file that each open model came from. A model does not store its run's whereabouts,
 # because a path would travel with a shared file.
 OPENED_FROM: "weakref.WeakKeyDictionary[keras.Model, Path]" = weakref.WeakKeyDictionary()
-
-
-def run_folder_at(path: Path) -> Path | None:
-    """The run folder that this is, or whose model it is."""
-    folder = path.parent if path.name == RUN_MODEL_FILE else path
-    return folder if (folder / RUN_MODEL_FILE).is_file() else None
 
 
 def read_keras_model(path: Path) -> keras.Model:

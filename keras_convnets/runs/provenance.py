@@ -15,13 +15,13 @@ import numpy as np
 
 from keras_convnets.core.console import note
 from keras_convnets.core.errors import UserError
-from keras_convnets.core.files import cache_folder, write_text
+from keras_convnets.core.files import cache_folder, run_folder_at, write_text
 from keras_convnets.data.images.survey import Checked, as_numbers
 from keras_convnets.data.splits import Role, Split
 from keras_convnets.inference.predictors.base import Predictor
 from keras_convnets.inference.predictors.keras_predictor import KerasPredictor
 from keras_convnets.models.description import model_digest
-from keras_convnets.models.model_files import read_keras_model, run_folder_at
+from keras_convnets.models.model_files import read_keras_model
 from keras_convnets.runs import format_1
 from keras_convnets.runs.record import SCORES_FILE, SPLIT_FILE, read_record
 from keras_convnets.runs.scores import RunScores

@@ -8,11 +8,9 @@ import tensorflow as tf
 from keras_convnets.data.images.geometry import cover_box, scaled_size
 from keras_convnets.deployment.serving_graph.resizing import cut
 from keras_convnets.inference.protocols import Protocol
-from keras_convnets.inference.views import MAX_DENSE_PIXELS
+from keras_convnets.inference.views import MAX_DENSE_PIXELS, TOO_LONG
 from keras_convnets.models.description import image_spec, output_spec
 from keras_convnets.runtime.runner import Output, Runner
-
-TOO_LONG = "too long and thin for this export's dense protocol"
 
 # From one element of a batch to an image and an error, which is empty if there is none.
 Decoder = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]

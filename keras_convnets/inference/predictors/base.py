@@ -1,7 +1,7 @@
 """Anything that turns an image's views into probabilities: a Keras model, or an export."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from keras_convnets.core.outputs import OutputSpec, to_probabilities
 from keras_convnets.core.parallel import chunks
 from keras_convnets.core.specs import PAPER_CROP, ImageSpec
 from keras_convnets.data.images.geometry import own_view
+from keras_convnets.inference.manifest import Manifest
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.inference.views import Views, cut_views
 
@@ -48,7 +49,7 @@ def maps_of_wholes(
 
 
 class Predictor:
-    """Subclasses give `run`, and `score_map` if they take any size."""
+    """A classifier behind one interface. Subclasses give `run`, and `score_map` for any size."""
 
     name: str
     spec: ImageSpec
@@ -68,6 +69,14 @@ class Predictor:
     def digest(self) -> str | None:
         """`model_digest` of the model that this is, or was exported from, if that is known."""
         raise NotImplementedError
+
+    def bfloat16_multiplications(self) -> int:
+        """How many multiplications of one crop would be quicker in bfloat16 on this machine."""
+        return 0
+
+    def in_precision(self, precision: str) -> "Predictor":
+        """The same classifier in that precision. An export keeps the one it was written in."""
+        return self
 
     def refresh(self) -> None:
         """Called before each job, since a Keras model may have been trained after the last."""
@@ -94,13 +103,13 @@ class Predictor:
     def views(self, image: Image.Image, protocol: Protocol) -> Views:
         views = cut_views(image, self.spec, protocol)
         if self.judges_novelty and protocol != Protocol(self.spec.protocol):
-            # The limits of familiarity were measured on the model's own view, and fit no other.
+            # The novelty limits were measured on the model's own view, and fit no other.
             views.crops.insert(0, own_view(image, self.spec))
             views.repeats.insert(0, 0)
         return views
 
     def score(self, images: Sequence[Views]) -> Scores:
-        """Each image's mean over its views. The crops of all the images share batches."""
+        """Return each image's mean over its views. The crops of all the images share batches."""
         by_crop = in_batches(
             self.run, [crop for views in images for crop in views.crops], self.spec
         )
@@ -130,3 +139,27 @@ def in_batches(
         return Scores(np.empty((0, 0)), np.empty((0, 1)))
     size = math.ceil(len(crops) / math.ceil(len(crops) / batch_size(spec)))
     return Scores.joined([run(np.stack(batch)) for batch in chunks(crops, size)])
+
+
+class ExportPredictor(Predictor):
+    """A predictor that an export's `Manifest` describes. Subclasses give `raw_outputs`."""
+
+    def __init__(self, name: str, manifest: Manifest) -> None:
+        self.name, self.spec, self.outputs = name, manifest.spec, manifest.outputs
+        self.default_protocol, self.precision = manifest.protocol, manifest.precision
+        self.judges_novelty, self._digest = manifest.judges_novelty, manifest.model_digest
+
+    def digest(self) -> str | None:
+        return self._digest
+
+    def raw_outputs(self, crops: np.ndarray) -> Mapping[str, np.ndarray]:
+        """The export's own outputs for a uint8 batch, by their names."""
+        raise NotImplementedError
+
+    def run(self, crops: np.ndarray) -> Scores:
+        outputs = self.raw_outputs(crops)
+        novelty = outputs.get("novelty", np.zeros((len(crops), 1), np.float32))
+        if "score_map" in outputs:
+            logits = outputs["score_map"].mean((1, 2))
+            return Scores(to_probabilities(logits, self.outputs.kind), novelty)
+        return Scores(outputs["probabilities"], novelty)

@@ -24,6 +24,7 @@ from keras_convnets.models.graph import Call, all_layers, main_path, walk
 from keras_convnets.models.layers.backend import Tensor
 from keras_convnets.models.layers.normalization import BatchNorm
 from keras_convnets.models.rewrites import for_inference, to_fully_convolutional
+from keras_convnets.runtime.hardware import fastest_precision
 from keras_convnets.runtime.runner import Output, Runner
 
 
@@ -93,6 +94,9 @@ class KerasPredictor(Predictor):
             lambda: Runner(to_fully_convolutional(self.model), [Output.LOGITS], frozen=True),
         )
         return dense(images)[Output.LOGITS]
+
+    def bfloat16_multiplications(self) -> int:
+        return self.multiplications if fastest_precision() == "bfloat16" else 0
 
     def in_precision(self, precision: str) -> "KerasPredictor":
         return self._copies.get(

@@ -4,13 +4,4 @@ Their registered names and config keys are part of the saved format. Importing t
 registers them all.
 """
 
-from keras_convnets.models.layers import (
-    dropout,
-    initializers,
-    inputs,
-    normalization,
-    pooling,
-    scores,
-)
-
-__all__ = ["dropout", "initializers", "inputs", "normalization", "pooling", "scores"]
+from . import dropout, initializers, inputs, normalization, pooling, scores  # noqa: F401
