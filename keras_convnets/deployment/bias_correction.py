@@ -13,7 +13,7 @@ from keras_convnets.inference.predictors.base import batch_size
 from keras_convnets.models.description import image_spec
 from keras_convnets.models.graph import Call, walk
 from keras_convnets.runtime.kernels import run_plainly
-from keras_convnets.runtime.stalls import accompanied
+from keras_convnets.runtime.stalls import with_min_batch
 
 _MEASURED_IMAGES = 32
 
@@ -23,16 +23,16 @@ def _input_means(model: keras.Model, images: np.ndarray) -> dict[str, np.ndarray
 
     @tf.function(autograph=False, reduce_retracing=True)
     def means(batch: tf.Tensor) -> dict[str, tf.Tensor]:
-        found = {}
+        by_layer = {}
 
         def rule(call: Call) -> tf.Tensor:
             layer = call.layer
             if type(layer) is keras.layers.Conv2D and layer.use_bias and layer.groups == 1:
-                found[layer.name] = tf.reduce_mean(call.input, (0, 1, 2))
+                by_layer[layer.name] = tf.reduce_mean(call.input, (0, 1, 2))
             return run_plainly(call)
 
-        walk(model, accompanied(tf.cast(batch, tf.float32)), rule)
-        return found
+        with_min_batch(lambda x: walk(model, x, rule), tf.cast(batch, tf.float32))
+        return by_layer
 
     batches = chunks(images[:_MEASURED_IMAGES], batch_size(image_spec(model)))
     parts = [means(np.stack(batch)) for batch in batches]

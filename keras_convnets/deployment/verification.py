@@ -30,7 +30,7 @@ from keras_convnets.inference.predictors.saved_model_predictor import (
 )
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.models.description import ending_of, output_spec
-from keras_convnets.runtime.stalls import never_alone
+from keras_convnets.runtime.stalls import with_min_batch
 
 EXACT_TOLERANCE = 1e-4
 # `predict` resizes a very large image in parts, which rounds a few pixels the other way.
@@ -111,7 +111,7 @@ def _called_directly(model: keras.Model, crops: np.ndarray, batch: int) -> np.nd
 
     call = tf.function(lambda x: tf.nest.flatten(model(x, training=False))[0], autograph=False)
     batches = (np.array(part, np.float32) for part in chunks(crops, batch))
-    values = np.concatenate([never_alone(call, pixels) for pixels in batches])
+    values = np.concatenate([with_min_batch(call, pixels) for pixels in batches])
     values = values.mean((1, 2)) if values.ndim == 4 else values
     if ending_of(model).gives_logits:
         one_class = output_spec(model).kind is Kind.ONE_CLASS

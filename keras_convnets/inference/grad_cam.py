@@ -24,7 +24,7 @@ from keras_convnets.models.layers.pooling import GridAveragePool, StagePool
 from keras_convnets.models.rewrites import in_float32
 from keras_convnets.runtime.kernels import run_plainly
 from keras_convnets.runtime.runner import Output, Runner
-from keras_convnets.runtime.stalls import accompanied
+from keras_convnets.runtime.stalls import with_min_batch
 
 _MIN_OVERLAY_SIDE = 224
 _OPACITY = 0.6
@@ -62,10 +62,10 @@ def _heatmap_function(model: keras.Model) -> Callable[..., list[tf.Tensor]]:
             return run_plainly(call)
 
         with tf.GradientTape() as tape:
-            pixels = accompanied(tf.cast(image[None], tf.float32))
+            pixels = tf.cast(image[None], tf.float32)
             tape.watch(pixels)
-            found = runner.on_tensors(pixels, recorded)
-            logits, probabilities = found[Output.LOGITS][0], found[Output.PROBABILITIES][0]
+            scores = with_min_batch(lambda x: runner.on_tensors(x, recorded), pixels)
+            logits, probabilities = scores[Output.LOGITS][0], scores[Output.PROBABILITIES][0]
             number = tf.argmax(probabilities) if wanted is None else tf.constant(wanted)
             score = tf.concat([-logits, logits], 0)[number] if is_yes_or_no else logits[number]
         pooled = {id(call.input): call.input for call in calls if isinstance(call.layer, StagePool)}

@@ -30,6 +30,10 @@ _LEAST_WEIGHTS_FOR_A_PRODUCT = 4_000_000
 _LRN_BLOCK = 16  # channels
 
 
+def _runs_on_onednn() -> bool:
+    return vector_bits() is not None and uses_onednn()
+
+
 def _is_plain_convolution(layer: Any) -> bool:
     return (
         type(layer) is keras.layers.Conv2D
@@ -69,8 +73,7 @@ def _suits_constants(layer: Any) -> bool:
         type(layer) is keras.layers.Conv2D
         and (layer.groups, layer.data_format) == (1, "channels_last")
         and layer.compute_dtype == "float32"
-        and vector_bits() is not None
-        and uses_onednn()
+        and _runs_on_onednn()
     )
 
 
@@ -79,7 +82,7 @@ def _suits_blocks(call: Call) -> bool:
     if not isinstance(call.layer, LocalResponseNorm) or call.input.dtype != tf.float32:
         return False
     blocks, rest = divmod(call.input.shape[-1], _LRN_BLOCK)
-    return blocks >= 8 and not rest and vector_bits() is not None and uses_onednn()
+    return blocks >= 8 and not rest and _runs_on_onednn()
 
 
 def _as_product(x: tf.Tensor, layer: keras.layers.Conv2D) -> tf.Tensor:

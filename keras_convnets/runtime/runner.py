@@ -19,7 +19,7 @@ from keras_convnets.models.layers.backend import require_tensorflow
 from keras_convnets.models.layers.scores import ClassScores, dense_logits
 from keras_convnets.models.rewrites import for_inference
 from keras_convnets.runtime.kernels import InferenceKernels, run_plainly
-from keras_convnets.runtime.stalls import never_alone
+from keras_convnets.runtime.stalls import with_min_batch
 
 # The name scope of all that follows the class scores, which int8 exports leave in float.
 MEANING_SCOPE = "meaning"
@@ -82,7 +82,7 @@ class Runner:
         """The same inside a graph, by the quickest kernels."""
         kernels = InferenceKernels(self.model, self._frozen, self._layers)
         run = partial(self.on_tensors, run_layer=kernels)
-        found = run(inputs) if kernels.has_only_constants else never_alone(run, inputs)
+        found = run(inputs) if kernels.has_only_constants else with_min_batch(run, inputs)
         return {name: tf.cast(y, tf.float32) for name, y in found.items()}
 
     def on_tensors(self, inputs: Any, run_layer: Rule = run_plainly) -> dict[str, tf.Tensor]:

@@ -17,25 +17,20 @@ def _can_stall() -> bool:
     return hardware.vector_bits() == 256 and hardware.uses_onednn()
 
 
-def _may_be_alone(batch: Any) -> bool:
-    return batch.shape[0] in (1, None) and _can_stall()
+def with_min_batch(run: Callable[[Any], Any], inputs: Any, on_any_machine: bool = False) -> Any:
+    """Return `run(inputs)`. Where a batch of one would stall, its image is run twice.
 
-
-def accompanied(batch: Any) -> Any:
-    """The batch, with its image twice if it has only one and that would stall."""
-    if not _may_be_alone(batch):
-        return batch
-    extra = batch.shape[0] or tf.maximum(2 - tf.shape(batch)[0], 0)
-    return tf.concat([batch, batch[:extra]], 0)
-
-
-def never_alone(run: Callable[[Any], Any], inputs: Any) -> Any:
-    """`run(inputs)`, where both are structures of tensors with a row for each image."""
+    Args:
+        run: Takes and returns a structure of tensors with a row for each image.
+        on_any_machine: Whether the graph is for an export, which may run on another processor.
+    """
     first = tf.nest.flatten(inputs)[0]
-    if not _may_be_alone(first):
+    if first.shape[0] not in (1, None) or not (on_any_machine or _can_stall()):
         return run(inputs)
-    outputs = run(tf.nest.map_structure(accompanied, inputs))
-    return tf.nest.map_structure(lambda y: y[: tf.shape(first)[0]], outputs)
+    rows = first.shape[0] or tf.shape(first)[0]
+    extra = first.shape[0] or tf.maximum(2 - rows, 0)
+    outputs = run(tf.nest.map_structure(lambda x: tf.concat([x, x[:extra]], 0), inputs))
+    return tf.nest.map_structure(lambda y: y[:rows], outputs)
 
 
 def gradient_would_stall(maps: tf.Tensor, layer: keras.layers.Conv2D) -> bool:

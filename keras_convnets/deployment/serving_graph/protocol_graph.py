@@ -11,6 +11,7 @@ from keras_convnets.inference.protocols import Protocol
 from keras_convnets.inference.views import MAX_DENSE_PIXELS, TOO_LONG
 from keras_convnets.models.description import image_spec, output_spec
 from keras_convnets.runtime.runner import Output, Runner
+from keras_convnets.runtime.stalls import with_min_batch
 
 # From one element of a batch to an image and an error, which is empty if there is none.
 Decoder = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
@@ -64,11 +65,10 @@ class ProtocolGraph:
     def _novelty(self, image: tf.Tensor) -> tf.Tensor:
         if self.outputs.novelty_detector is None:
             return tf.zeros(1)
-        return self._on_one(self._single_view(image, Protocol(self.spec.protocol)))[1]
+        return self._run(self._single_view(image, Protocol(self.spec.protocol))[None])[1][0]
 
-    def _on_one(self, view: tf.Tensor) -> list[tf.Tensor]:
-        """In a batch of two, since the export may go to a machine that stalls on lone images."""
-        return [rows[0] for rows in self.network(tf.stack([view, view]))]
+    def _run(self, views: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return with_min_batch(self.network, views, on_any_machine=True)
 
     def _single_view(self, image: tf.Tensor, protocol: Protocol) -> tf.Tensor:
         if protocol.name == "whole":
@@ -91,20 +91,22 @@ class ProtocolGraph:
             return self._stretched(crop)
         return tf.ensure_shape(crop, (*self.spec.crop, 3))
 
-    def _both_sides(self, views: tf.Tensor) -> tf.Tensor:
-        """One batch holds both, so that no image is alone in it."""
-        others = views[:, :, ::-1] if self._protocol.mirrors else views
-        both = self.network(tf.concat([views, others], 0))[0]
+    def _probabilities(self, views: tf.Tensor) -> tf.Tensor:
+        """(views, classes): for each view its own, or the mean with its mirror image's."""
+        if not self._protocol.mirrors:
+            return self._run(views)[0]
+        both = self.network(tf.concat([views, views[:, :, ::-1]], 0))[0]
         return tf.add(*tf.split(both, 2)) / 2
 
     def _average(self, image: tf.Tensor) -> tf.Tensor:
         if self._protocol.name == "whole":
-            return self._on_one(self._stretched(image))[0]
+            return self._probabilities(self._stretched(image)[None])[0]
         means = []
         for scale in self.scales:
             size = self._size(image, scale)
             if self._protocol.is_dense:
-                means.append(self._both_sides(cut(image, size, tf.stack([0, 0, *size]))[None])[0])
+                whole = cut(image, size, tf.stack([0, 0, *size]))
+                means.append(self._probabilities(whole[None])[0])
             if self._protocol.has_crops:
                 means.append(self._mean_over_crops(image, size, scale))
         return tf.reduce_mean(means, 0)
@@ -116,4 +118,4 @@ class ProtocolGraph:
             lambda w: self._crop(image, size, w), distinct, fn_output_signature=tf.float32
         )
         weights = tf.cast(repeats, tf.float32) / windows.shape[0]
-        return tf.tensordot(weights, self._both_sides(crops), 1)
+        return tf.tensordot(weights, self._probabilities(crops), 1)

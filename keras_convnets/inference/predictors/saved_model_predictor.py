@@ -16,7 +16,7 @@ from keras_convnets.inference.manifest import MANIFEST_NAME, Manifest
 from keras_convnets.inference.predictors.base import ExportPredictor, Scores
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.inference.views import MAX_DENSE_PIXELS, TOO_LONG, Views
-from keras_convnets.runtime.stalls import accompanied
+from keras_convnets.runtime.stalls import with_min_batch
 
 
 class SavedModelPredictor(ExportPredictor):
@@ -41,8 +41,7 @@ class SavedModelPredictor(ExportPredictor):
         return outputs
 
     def raw_outputs(self, crops: np.ndarray) -> dict[str, np.ndarray]:
-        outputs = self.call("pixels", np.asarray(accompanied(crops)))
-        return {name: rows[: len(crops)] for name, rows in outputs.items()}
+        return with_min_batch(lambda batch: self.call("pixels", np.asarray(batch)), crops)
 
 
 class BakedPredictor(SavedModelPredictor):

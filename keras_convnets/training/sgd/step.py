@@ -14,7 +14,7 @@ from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runtime.kernels import run_for_training
 from keras_convnets.runtime.replicas import Replicas
 from keras_convnets.runtime.runner import pixels_as_floats
-from keras_convnets.runtime.stalls import accompanied, never_alone
+from keras_convnets.runtime.stalls import with_min_batch
 from keras_convnets.training.sgd.objective import Batch, Objective, mixed
 from keras_convnets.training.sgd.optimizer import RecipeOptimizer
 
@@ -72,7 +72,7 @@ class Stepper:
         batch = mixed(batch) if self._recipe.mixup else batch
         with tf.GradientTape() as tape:
             inputs = tf.nest.map_structure(pixels_as_floats, batch.inputs)
-            outputs = never_alone(lambda x: walk(self._model, x, run_for_training), inputs)
+            outputs = with_min_batch(lambda x: walk(self._model, x, run_for_training), inputs)
             heads = tf.nest.flatten(outputs)
             losses = self._objective.training_losses(
                 heads, head_weights(self._model), batch.targets
@@ -109,7 +109,7 @@ class Stepper:
         momenta = [norm.momentum for norm in self._norms]
         for norm in self._norms:
             norm.momentum = 0.0
-        self._model(tf.nest.map_structure(accompanied, batch.inputs), training=True)
+        with_min_batch(lambda x: self._model(x, training=True), batch.inputs)
         for norm, momentum in zip(self._norms, momenta, strict=True):
             norm.momentum = momentum
 
