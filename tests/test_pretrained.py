@@ -254,6 +254,16 @@ def test_a_busy_server_is_asked_again(name, method, status, publish, monkeypatch
     assert download.fetch(record).read_bytes() == b"weights" and not refusals
 
 
+@pytest.mark.parametrize("name", ["vgg16", "googlenet"])
+def test_a_pinned_download_outlasts_the_hub_clients_own_retries(name, publish, monkeypatch):
+    record, our_waits = publish(name, lambda file: file.write_bytes(b"weights")), []
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setattr(download._from_hub.retry, "sleep", our_waits.append)
+    head = Hub.do_HEAD
+    monkeypatch.setattr(Hub, "do_HEAD", lambda x: head(x) if our_waits else x.send_error(429))
+    assert download.fetch(record).read_bytes() == b"weights" and len(our_waits) == 1
+
+
 @pytest.mark.parametrize("file", ["m.keras", "m.weights.h5"])
 def test_own_files_load_by_name_with_or_without_heads(file, tmp_path):
     source, images = small(kc.GoogLeNet), patterns(2, 32)

@@ -18,9 +18,9 @@ _BUSY_STATUSES = (429, 500, 502, 503, 504)
 
 
 def _is_server_busy(error: BaseException) -> bool:
-    # The Hub's errors hold a response; urllib's are one.
-    response = getattr(error.__cause__, "response", None)
-    return getattr(response, "status_code", getattr(error, "code", None)) in _BUSY_STATUSES
+    # urllib's errors are a response. The Hub's hold one, but it may wrap them in another error.
+    status = getattr(getattr(error, "response", None), "status_code", getattr(error, "code", None))
+    return status in _BUSY_STATUSES or bool(error.__cause__ and _is_server_busy(error.__cause__))
 
 
 _retried = tenacity.retry(
@@ -58,9 +58,9 @@ def _verify(path: Path, digest: str | None) -> None:
     if digest:
         algorithm, expected = digest.split(":")
         with path.open("rb") as file:
-            found = hashlib.file_digest(file, algorithm).hexdigest()
-        if not found.startswith(expected):
-            raise OSError(f"the file's {algorithm} is {found}, not {expected}.")
+            actual = hashlib.file_digest(file, algorithm).hexdigest()
+        if not actual.startswith(expected):
+            raise OSError(f"the file's {algorithm} is {actual}, not {expected}.")
 
 
 @_retried
