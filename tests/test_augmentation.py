@@ -1,6 +1,7 @@
 from collections import Counter
 from random import Random
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
@@ -26,9 +27,9 @@ PIXELS = pattern(40, 56)
 )
 @given(factor=st.floats(0.5, 1.5), seed=st.integers(0, 99))
 def test_photometric_steps_equal_pillows(ours, pillows, factor, seed):
-    pixels = pattern(20, 24, seed)
-    expected = np.asarray(pillows(Image.fromarray(pixels)).enhance(factor), int)
-    assert abs(ours(pixels, factor) - expected).max() <= 1
+    image = Image.fromarray(pattern(20, 24, seed))
+    expected = np.asarray(pillows(image).enhance(factor), int)
+    assert abs(np.asarray(ours(image, factor)) - expected).max() <= 1
 
 
 def test_photometric_order_and_factors_are_uniform(monkeypatch):
@@ -103,6 +104,19 @@ def test_flips_and_erasing_happen_at_their_rates():
     erased = np.array([(view != PIXELS).any(-1).mean() for view in draws(1000, erasing=0.25)])
     assert np.mean(erased > 0) == pytest.approx(0.25, abs=0.05)
     assert erased[erased > 0].min() > 0.015 and erased.max() < 0.36
+
+
+def test_flips_turns_and_shifts_equal_opencvs():
+    square, rng = PIXELS[:, :40], Random(0)
+    top, left = rng.randint(0, 8), rng.randint(0, 8)
+    padded = cv2.copyMakeBorder(PIXELS, 4, 4, 4, 4, cv2.BORDER_CONSTANT, value=0)
+    for ours, expected in (
+        (augmentation.mirrored(PIXELS), cv2.flip(PIXELS, 1)),
+        (augmentation.turned(PIXELS), cv2.rotate(PIXELS, cv2.ROTATE_180)),
+        (augmentation.turned(square), cv2.rotate(square, cv2.ROTATE_90_COUNTERCLOCKWISE)),
+        (augmentation.shifted(PIXELS, 4, Random(0)), padded[top : top + 40, left : left + 56]),
+    ):
+        np.testing.assert_array_equal(ours, expected, strict=True)
 
 
 def test_all_four_interpolations_are_drawn_equally(monkeypatch):

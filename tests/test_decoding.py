@@ -2,9 +2,11 @@ import io
 import json
 
 import cv2
+import imagecodecs
 import numpy as np
 import pytest
 import tensorflow as tf
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
@@ -173,6 +175,39 @@ def test_a_200_megapixel_photo_is_decoded_at_reduced_size():
 def test_12_bit_colour_takes_the_given_scale(suffix):
     data = cv2.imencode(suffix, np.round(PIXELS[..., ::-1] / 255 * 4095).astype(np.uint16))[1]
     np.testing.assert_array_equal(kc.read_image(data.tobytes(), white_level=4095), PIXELS)
+
+
+def deep_tiff(pixels, **options):
+    file = io.BytesIO()
+    tifffile.imwrite(file, pixels.astype(np.uint16) * 257, photometric="rgb", **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_16_bit_colour_tiff_is_turned_as_8_bit_is(orientation):
+    expected = kc.read_image(saved(Image.fromarray(PIXELS), "TIFF", tiffinfo={274: orientation}))
+    data = deep_tiff(PIXELS, extratags=[(274, "H", 1, orientation)])
+    np.testing.assert_array_equal(kc.read_image(data), expected)
+
+
+@pytest.mark.parametrize("compression", [None, "lzw"])
+@pytest.mark.parametrize("options", [{"byteorder": ">"}, {"tile": (16, 16)}, {"planarconfig": 2}])
+def test_16_bit_colour_tiff_in_any_layout(options, compression):
+    pixels = np.moveaxis(PIXELS, -1, 0) if "planarconfig" in options else PIXELS
+    data = deep_tiff(pixels, compression=compression, **options)
+    np.testing.assert_array_equal(kc.read_image(data), PIXELS)
+    with pytest.raises(kc.ImageError, match="truncated"):
+        kc.read_image(data[: len(data) // 2])
+
+
+@pytest.mark.parametrize("channels", [2, 4])
+def test_16_bit_png_with_alpha_equals_8_bit(channels):
+    pixels = np.dstack([PIXELS[..., : channels - 1], pattern(30, 44, 1)[..., 0]])
+    data = bytes(imagecodecs.png_encode(pixels.astype(np.uint16) * 257))
+    expected = kc.read_image(saved(Image.fromarray(pixels), "PNG"))
+    np.testing.assert_array_equal(kc.read_image(data), expected)
+    with pytest.raises(kc.ImageError, match="truncated"):
+        kc.read_image(data[: len(data) // 2])
 
 
 def test_objects_give_the_files_answer_and_are_left_unchanged(trained):

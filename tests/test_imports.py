@@ -17,7 +17,7 @@ assert len(kc.predict([model, model], folder, protocol="10-crop")) == 7
 for arguments in (["predict", folder, "-m", model], ["inspect", model]):
     with contextlib.suppress(SystemExit):
         main(arguments)
-assert not {"tensorflow", "keras"} & sys.modules.keys()
+assert not {"tensorflow", "keras", "cv2"} & sys.modules.keys()
 """
 
 

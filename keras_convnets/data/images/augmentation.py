@@ -1,4 +1,4 @@
-"""The papers' random views and colour changes, on uint8 RGB arrays.
+"""The papers' random views and colour changes, on (height, width, 3) uint8 arrays.
 
 Every function draws only from the generator it is given, so a sample can be made again.
 """
@@ -6,13 +6,14 @@ Every function draws only from the generator it is given, so a sample can be mad
 import math
 from random import Random
 
-import cv2
 import numpy as np
+from PIL import Image
+from PIL.Image import Resampling
 
 Box = tuple[int, int, int, int]  # top, left, height, width
 Size = tuple[int, int]  # height, width
 
-INTERPOLATIONS = (cv2.INTER_LINEAR, cv2.INTER_AREA, cv2.INTER_NEAREST_EXACT, cv2.INTER_CUBIC)
+INTERPOLATIONS = (Resampling.BILINEAR, Resampling.BOX, Resampling.NEAREST, Resampling.BICUBIC)
 _MAX_ASPECT = 4 / 3
 _ATTEMPTS = 10
 _LUMA = np.array([0.299, 0.587, 0.114])
@@ -21,6 +22,7 @@ _COLOUR_COMPONENTS = (255 * np.array([[0.2175], [0.0188], [0.0045]])) * np.array
     [[-0.5675, -0.5808, -0.5836], [0.7192, -0.0045, -0.6948], [0.4009, -0.8140, 0.4203]]
 )
 _COLOUR_SHIFT_STD = 0.1
+_TRUNCATE = -0.499  # `ImageEnhance` truncates where `Image.convert` rounds
 
 
 def _placed(height: int, width: int, box_height: int, box_width: int, rng: Random) -> Box:
@@ -61,76 +63,72 @@ def scale_box(height: int, width: int, size: Size, scales: tuple[int, int], rng:
 
 
 def resized_patch(
-    pixels: np.ndarray, box: Box, size: Size, interpolation: int | None = None
+    pixels: np.ndarray, box: Box, size: Size, interpolation: Resampling = Resampling.BILINEAR
 ) -> np.ndarray:
     top, left, height, width = box
-    if interpolation is None:
-        interpolation = cv2.INTER_AREA if height > size[0] else cv2.INTER_LINEAR
-    patch = pixels[top : top + height, left : left + width]
-    return cv2.resize(patch, size[::-1], interpolation=interpolation)
+    patch = Image.fromarray(pixels[top : top + height, left : left + width])
+    return np.asarray(patch.resize(size[::-1], interpolation))
 
 
 def reduced(pixels: np.ndarray, short_side: int) -> np.ndarray:
     """Shrink the image, if its short side is longer than that."""
-    ratio = short_side / min(pixels.shape[:2])
-    if ratio >= 1:
-        return pixels
-    size = round(pixels.shape[1] * ratio), round(pixels.shape[0] * ratio)
-    return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+    height, width = pixels.shape[:2]
+    ratio = short_side / min(height, width)
+    size = round(height * ratio), round(width * ratio)
+    return pixels if ratio >= 1 else resized_patch(pixels, (0, 0, height, width), size)
 
 
 def shifted(pixels: np.ndarray, limit: int, rng: Random) -> np.ndarray:
     """Move the image by up to `limit` pixels each way, over black."""
     height, width = pixels.shape[:2]
-    padded = cv2.copyMakeBorder(pixels, limit, limit, limit, limit, cv2.BORDER_CONSTANT, value=0)
+    padded = np.zeros((height + 2 * limit, width + 2 * limit, 3), np.uint8)  # np.pad is slow
+    padded[limit : limit + height, limit : limit + width] = pixels
     top, left = rng.randint(0, 2 * limit), rng.randint(0, 2 * limit)
     return padded[top : top + height, left : left + width]
 
 
 def mirrored(pixels: np.ndarray) -> np.ndarray:
-    return cv2.flip(pixels, 1)
+    """Flip left and right. `take` moves whole pixels, where a slice is copied byte by byte."""
+    return pixels.take(np.arange(pixels.shape[1])[::-1], 1)
 
 
 def turned(pixels: np.ndarray) -> np.ndarray:
     """A quarter turn, or a half turn where a quarter would change the shape."""
-    is_square = pixels.shape[0] == pixels.shape[1]
-    return cv2.rotate(pixels, cv2.ROTATE_90_COUNTERCLOCKWISE if is_square else cv2.ROTATE_180)
+    return np.rot90(pixels, 1 if pixels.shape[0] == pixels.shape[1] else 2).copy()
 
 
-def _affine(pixels: np.ndarray, matrix: np.ndarray, offset: float | np.ndarray) -> np.ndarray:
-    transform = np.empty((3, 4), np.float32)
+def _affine(image: Image.Image, matrix: np.ndarray, offset: float | np.ndarray) -> Image.Image:
+    """Map each colour. Unlike `ImageEnhance`, `convert` lets other threads run meanwhile."""
+    transform = np.empty((3, 4))
     transform[:, :3], transform[:, 3] = matrix, offset
-    return cv2.transform(pixels, transform)
+    return image.convert("RGB", tuple(transform.ravel().tolist()))
 
 
-# Pillow truncates where OpenCV rounds.
-_TRUNCATE = -0.499
+def brightness(image: Image.Image, factor: float) -> Image.Image:
+    return _affine(image, factor * np.eye(3), _TRUNCATE)
 
 
-def brightness(pixels: np.ndarray, factor: float) -> np.ndarray:
-    return _affine(pixels, factor * np.eye(3), _TRUNCATE)
+def contrast(image: Image.Image, factor: float) -> Image.Image:
+    grey = round(np.asarray(image.convert("L")).mean())
+    return _affine(image, factor * np.eye(3), (1 - factor) * grey + _TRUNCATE)
 
 
-def contrast(pixels: np.ndarray, factor: float) -> np.ndarray:
-    grey = round(float(_LUMA @ cv2.mean(pixels)[:3]))
-    return _affine(pixels, factor * np.eye(3), (1 - factor) * grey + _TRUNCATE)
-
-
-def colour(pixels: np.ndarray, factor: float) -> np.ndarray:
-    return _affine(pixels, factor * np.eye(3) + (1 - factor) * _LUMA, _TRUNCATE)
+def colour(image: Image.Image, factor: float) -> Image.Image:
+    return _affine(image, factor * np.eye(3) + (1 - factor) * _LUMA, _TRUNCATE)
 
 
 def photometric(pixels: np.ndarray, strength: float, rng: Random) -> np.ndarray:
     """Howard's distortions: Pillow's three enhancements, in random order."""
+    image = Image.fromarray(pixels)
     for enhance in rng.sample((contrast, brightness, colour), 3):
-        pixels = enhance(pixels, rng.uniform(1 - strength, 1 + strength))
-    return pixels
+        image = enhance(image, rng.uniform(1 - strength, 1 + strength))
+    return np.asarray(image)
 
 
 def colour_shifted(pixels: np.ndarray, rng: Random) -> np.ndarray:
     """AlexNet's shift along ImageNet's principal colour components."""
     amounts = [rng.gauss(0, _COLOUR_SHIFT_STD) for _ in range(3)]
-    return _affine(pixels, np.eye(3), amounts @ _COLOUR_COMPONENTS)
+    return np.asarray(_affine(Image.fromarray(pixels), np.eye(3), amounts @ _COLOUR_COMPONENTS))
 
 
 def erased(pixels: np.ndarray, rng: Random) -> np.ndarray:

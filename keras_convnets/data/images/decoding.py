@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import IO, Any
 
-import cv2
+import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin, TiffImagePlugin
 
 from keras_convnets.core.errors import ImageError, install_advice
 from keras_convnets.core.files import PathLike
@@ -127,19 +127,29 @@ def _from_file(file: IO[bytes], min_side: int | None, white_level: int) -> Decod
         raise ImageError(TOO_LARGE)
     if min_side:
         image.draft(None, (min_side, min_side))
-    colour = image.mode in ("RGB", "RGBA") and image.format in ("PNG", "TIFF")
-    if colour and any(";16" in str(tile.args) for tile in image.tile):
+    if image.mode in ("RGB", "RGBA") and _has_16_bits(image):
         return _from_deep_colour(image, file, white_level)
     return _from_pillow(image, size, white_level)
+
+
+def _has_16_bits(image: ImageFile.ImageFile) -> bool:
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        return 16 in image.tag_v2.get(ExifTags.Base.BitsPerSample, ())
+    return image.format == "PNG" and any(";16" in str(tile.args) for tile in image.tile)
 
 
 def _from_deep_colour(image: Image.Image, file: IO[bytes], white_level: int) -> Decoded:
     """Of 16-bit colour Pillow keeps only the high byte, which leaves 12-bit data black."""
     file.seek(0)
-    data = np.frombuffer(file.read(), np.uint8)
-    image.load()  # reports damage; for TIFF it also drops the orientation that OpenCV applies
-    pixels = cv2.imdecode(data, cv2.IMREAD_UNCHANGED)
-    scaled = _from_array(pixels[..., [2, 1, 0, 3][: pixels.shape[2]]], white_level)
+    if image.format == "PNG":
+        pixels = imagecodecs.png_decode(file.read())
+    else:
+        pixels = imagecodecs.tiff_decode(file.read())
+        if image.getexif().get(ExifTags.Base.PlanarConfiguration) == 2:  # a plane for each channel
+            pixels = np.moveaxis(pixels, 0, -1)
+    if pixels.shape[2] == 2:  # grey with alpha
+        pixels = pixels[..., [0, 0, 0, 1]]
+    scaled = _from_array(pixels, white_level)
     return Decoded(_upright(scaled.image, image), image.size, scaled.peak)
 
 
@@ -201,10 +211,10 @@ def _require_0_to_255(array: np.ndarray) -> None:
     low, high = float(array.min()), float(array.max())
     if not (np.isfinite(low) and np.isfinite(high)):
         raise ImageError("its pixels include NaN or infinity")
-    found = f"its pixels run from {low:.3g} to {high:.3g}"
+    extent = f"its pixels run from {low:.3g} to {high:.3g}"
     if low < -_OVERSHOOT or (low < 0 and high < _STANDARDISED_MAX):
-        raise ImageError(f"{found}, so they are already normalised; pass RGB in 0-255")
+        raise ImageError(f"{extent}, so they are already normalised; pass RGB in 0-255")
     if array.dtype.kind == "f" and 0 < high <= 1.001:
-        raise ImageError(f"{found}, which looks like 0-1; multiply them by 255")
+        raise ImageError(f"{extent}, which looks like 0-1; multiply them by 255")
     if high > 255 + _OVERSHOOT:
-        raise ImageError(f"{found}; pass RGB in 0-255, or uint16 for 16-bit data")
+        raise ImageError(f"{extent}; pass RGB in 0-255, or uint16 for 16-bit data")
