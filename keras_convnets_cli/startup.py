@@ -26,21 +26,14 @@ def _silence_native_logs() -> None:
     faulthandler.enable(sys.stderr, all_threads=False)  # a crash must still say something
 
 
-def _ask_for_onednn() -> None:
-    """TensorFlow leaves these kernels off on plain AVX2, where they train twice as fast.
-
-    The choice holds for a whole process, and can stall other people's code (see `stalls`),
-    so the library does not make it.
-    """
-    processor = Path("/proc/cpuinfo")
-    if "tensorflow" not in sys.modules and processor.exists() and "avx2" in processor.read_text():
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-
-
 @cache
 def _configure_process() -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    _ask_for_onednn()
+    # TensorFlow leaves oneDNN off on plain AVX2, where it trains twice as fast. The choice holds
+    # for a whole process and can stall other people's code, so the library does not make it.
+    processor = Path("/proc/cpuinfo")
+    if "tensorflow" not in sys.modules and processor.exists() and "avx2" in processor.read_text():
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if _IS_QUIET:
         _silence_native_logs()
 

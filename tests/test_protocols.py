@@ -132,7 +132,7 @@ def test_a_panorama_goes_through_in_strips(model, monkeypatch):
     monkeypatch.setattr(views, "MAX_DENSE_PIXELS", 64 * 1000)
     strips = views.cut_views(
         Image.fromarray(pixels), ImageSpec().for_input(64, 64), Protocol("dense", (64,))
-    ).wholes[0]
+    ).dense_views[0]
     assert max(strip.shape[1] for strip in strips) <= 1000
     assert sum(strip.shape[1] // 32 - 1 for strip in strips) == 3000 // 32 - 1
     np.testing.assert_allclose(

@@ -9,6 +9,7 @@ from keras_convnets.core.files import PathLike
 from keras_convnets.inference import filing
 from keras_convnets.inference.ensemble import Ensemble
 from keras_convnets.inference.prediction import Images, Prediction, predictions
+from keras_convnets.inference.protocols import Protocol
 
 if TYPE_CHECKING:
     from keras_convnets.inference.grad_cam import Explanation
@@ -90,6 +91,13 @@ def extract_features(
             L2-normalised descriptor.
         scales: The short sides to test at, in place of the protocol's own.
     """
-    from keras_convnets.inference.activations import layer_features  # it imports TensorFlow
+    from keras_convnets.inference.activations import layer_features  # these import TensorFlow
+    from keras_convnets.models.description import image_spec
+    from keras_convnets.runtime.runner import Output
 
-    return layer_features(load_model(model), images, layers, protocol, scales)
+    network = load_model(model)
+    wanted = layers or Output.EMBEDDING
+    names = [wanted] if isinstance(wanted, str) else list(wanted)
+    views = Protocol.parse(protocol or image_spec(network).protocol, scales)
+    features = layer_features(network, images, names, views)
+    return features[wanted] if isinstance(wanted, str) else features

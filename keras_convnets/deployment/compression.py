@@ -39,16 +39,16 @@ def _directions(kernel: np.ndarray, inputs: np.ndarray, channels: int) -> tf.Ten
     A hundred images cannot give the covariance of 25,088 inputs. They do give that of a flattened
     map's channels, and that of its positions, whose product stands for it.
     """
-    spread = kernel.T @ kernel
+    covariance = kernel.T @ kernel
     if channels < len(kernel):
         maps = (inputs - inputs.mean(0)).reshape(len(inputs), -1, channels)
         by_channel = np.tensordot(maps, maps, ((0, 1), (0, 1)))
         by_position = np.tensordot(maps, maps, ((0, 2), (0, 2)))
         weighted = np.tensordot(by_position, by_channel @ kernel.reshape(*maps.shape[1:], -1), 1)
         real = kernel.T @ weighted.reshape(kernel.shape)
-        real *= np.trace(spread) / max(np.trace(real), _TINY)
-        spread += _SHARE_OF_ACTIVATIONS * (real - spread)
-    return tf.constant(np.linalg.eigh(spread)[1][:, ::-1])
+        real *= np.trace(covariance) / max(np.trace(real), _TINY)
+        covariance += _SHARE_OF_ACTIVATIONS * (real - covariance)
+    return tf.constant(np.linalg.eigh(covariance)[1][:, ::-1])
 
 
 def _factorised(
@@ -90,22 +90,20 @@ def compress(model: keras.Model, images: np.ndarray, budget: float) -> tuple[ker
     directions = {}
     for layer in dense:
         feeder = model.get_layer(feeders[layer.name])  # a Flatten's input still has channels
-        channels = (
-            feeder.input if isinstance(feeder, keras.layers.Flatten) else layer.input
-        ).shape[-1]
+        channels = (feeder if isinstance(feeder, keras.layers.Flatten) else layer).input.shape[-1]
         directions[layer.name] = _directions(layer.kernel.numpy(), inputs[layer.name], channels)
     head = model_like(model, dense[0].input, model.outputs[0])
 
-    def answers(candidate: keras.Model) -> np.ndarray:
+    def probabilities(candidate: keras.Model) -> np.ndarray:
         runner = Runner(candidate, [Output.PROBABILITIES])
-        found = runner.on_tensors(tf.constant(inputs[dense[0].name]))[Output.PROBABILITIES].numpy()
+        yes = runner.on_tensors(tf.constant(inputs[dense[0].name]))[Output.PROBABILITIES].numpy()
         # Each of several labels is a choice of its own, between yes and no.
-        return np.hstack([found, 1 - found]) if output_spec(model).several_labels else found
+        return np.hstack([yes, 1 - yes]) if output_spec(model).several_labels else yes
 
-    original = answers(head)
+    original = probabilities(head)
     for share in _RANK_SHARES:
         rank = max(1, round(share * dense[0].units))
-        loss = expected_loss(original, answers(_factorised(head, directions, means, rank)))
+        loss = expected_loss(original, probabilities(_factorised(head, directions, means, rank)))
         if loss <= budget:
             return _factorised(model, directions, means, rank), rank
     raise UserError(

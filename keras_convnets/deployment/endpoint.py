@@ -34,14 +34,13 @@ def endpoint(model: keras.Model, weights_as_inputs: Sequence[keras.Variable] = (
 
     def run(image: tf.Tensor, *values: tf.Tensor) -> dict[str, tf.Tensor]:
         with keras.StatelessScope(list(zip(weights_as_inputs, values, strict=True))):
-            found = runner.on_tensors(image)
-        probabilities, novelty = found[Output.PROBABILITIES], found[Output.NOVELTY]
+            tensors = runner.on_tensors(image)
+        probabilities, novelty = tensors[Output.PROBABILITIES], tensors[Output.NOVELTY]
+        measured_novelty = novelty if outputs.novelty_detector else None
         results = {
-            "score_map": found[Output.LOGITS],
+            "score_map": tensors[Output.LOGITS],
             "probabilities": probabilities,
-            "decision": outputs.decisions(
-                probabilities, novelty if outputs.novelty_detector else None, keras.ops
-            ),
+            "decision": outputs.decisions(probabilities, measured_novelty, keras.ops),
             "novelty": novelty,
         }
         return {name: results[name] for name in names}

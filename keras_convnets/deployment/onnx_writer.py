@@ -22,29 +22,12 @@ _WEIGHT_LEVELS = 64  # with `reduce_range`
 # tf2onnx copies every constant many times over, so larger kernels join after the conversion.
 _LARGE_KERNEL_SIZE = 100_000
 _QUANTISED = [
-    "Conv",
-    "MatMul",
-    "Gemm",
-    "Add",
-    "Relu",
-    "MaxPool",
-    "Concat",
-    "Pad",
-    "GlobalAveragePool",
-]
+    "Add", "Concat", "Conv", "Gemm", "GlobalAveragePool", "MatMul", "MaxPool", "Pad", "Relu"
+]  # fmt: skip
 _NOT_ARITHMETIC = {
-    "Cast",
-    "Constant",
-    "DequantizeLinear",
-    "Gather",
-    "QuantizeLinear",
-    "Reshape",
-    "Shape",
-    "Slice",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-}
+    "Cast", "Constant", "DequantizeLinear", "Gather", "QuantizeLinear", "Reshape", "Shape",
+    "Slice", "Squeeze", "Transpose", "Unsqueeze",
+}  # fmt: skip
 
 
 def write_onnx(
@@ -77,18 +60,14 @@ def _float_operations(graph: Any) -> dict[str, int]:
     """In QDQ form, an operation runs in int8 if it lies between a dequantise and a quantise."""
     dequantised = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
     requantised = {node.input[0] for node in graph.node if node.op_type == "QuantizeLinear"}
-    return dict(
-        Counter(
-            node.op_type
-            for node in graph.node
-            if node.op_type not in _NOT_ARITHMETIC
-            and not (
-                node.op_type in _QUANTISED
-                and node.input[0] in dequantised
-                and node.output[0] in requantised
-            )
-        )
+    arithmetic = [node for node in graph.node if node.op_type not in _NOT_ARITHMETIC]
+    in_float = Counter(
+        node.op_type
+        for node in arithmetic
+        if node.op_type not in _QUANTISED
+        or not (node.input[0] in dequantised and node.output[0] in requantised)
     )
+    return dict(in_float)
 
 
 def _convert(model: keras.Model) -> Any:

@@ -55,6 +55,11 @@ def _response(
     }
 
 
+def _file_decoder(graph: ProtocolGraph) -> Decoder:
+    side = decoding_side(graph.spec, max(graph.scales))
+    return partial(decode_in_graph, min_side=side, white_level=graph.spec.white_level)
+
+
 def write_saved_model(
     members: Sequence[tuple[keras.Model, Protocol]],
     manifest: Manifest,
@@ -65,7 +70,7 @@ def write_saved_model(
     models = [model for model, _ in members]
     graphs = [ProtocolGraph(model, protocol) for model, protocol in members]
     orders = class_orders([(m.name, g.outputs) for m, g in zip(models, graphs, strict=True)])
-    judges = max(1, sum(graph.outputs.novelty_detector is not None for graph in graphs))
+    detectors = max(1, sum(graph.outputs.novelty_detector is not None for graph in graphs))
 
     def run(batch: tf.Tensor, decoders: Sequence[Decoder]) -> dict[str, tf.Tensor]:
         total, total_novelty, errors = 0.0, 0.0, tf.fill(tf.shape(batch)[:1], "")
@@ -74,20 +79,10 @@ def write_saved_model(
             total += tf.gather(probabilities, order, axis=1)
             total_novelty += novelty
             errors = tf.where(errors == "", own_errors, errors)
-        return _response(manifest.outputs, total / len(graphs), total_novelty / judges, errors)
+        return _response(manifest.outputs, total / len(graphs), total_novelty / detectors, errors)
 
     def serve(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
-        return run(
-            image_bytes,
-            [
-                partial(
-                    decode_in_graph,
-                    min_side=decoding_side(g.spec, max(g.scales)),
-                    white_level=g.spec.white_level,
-                )
-                for g in graphs
-            ],
-        )
+        return run(image_bytes, list(map(_file_decoder, graphs)))
 
     def pixels(image: tf.Tensor) -> dict[str, tf.Tensor]:
         if manifest.takes_whole_images:
@@ -108,12 +103,8 @@ def write_saved_model(
         name: tf.function(function, autograph=False).get_concrete_function(spec)
         for name, (function, spec) in inputs.items()
     }
-    tf.saved_model.save(
-        root,
-        str(folder),
-        signatures,
-        tf.saved_model.SaveOptions(experimental_custom_gradients=False),
-    )
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(root, str(folder), signatures, options)
     (folder / EXTRA_ASSETS).mkdir()
     (folder / EXTRA_ASSETS / MANIFEST_NAME).write_text(manifest.to_json(), "utf-8")
     _write_warmup(folder / EXTRA_ASSETS / "tf_serving_warmup_requests", encoded(sample, "JPEG"))

@@ -14,12 +14,12 @@ from keras_convnets.data.examples import Problem
 from keras_convnets.data.images.geometry import decode_for
 from keras_convnets.data.images.survey import announce
 from keras_convnets.inference.prediction import Images, file_name, list_images
-from keras_convnets.inference.predictors.base import batch_size, maps_of_wholes, mean_over_map
+from keras_convnets.inference.predictors.base import batch_size, dense_maps, mean_over_map
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.inference.views import Views, cut_views
 from keras_convnets.models.description import image_spec
 from keras_convnets.models.rewrites import to_fully_convolutional
-from keras_convnets.runtime.runner import Output, Runner
+from keras_convnets.runtime.runner import Runner
 
 
 class Features(np.ndarray):
@@ -39,21 +39,6 @@ class Features(np.ndarray):
 
 
 def layer_features(
-    model: keras.Model,
-    images: Images,
-    layers: str | Sequence[str] | None,
-    protocol: str | None,
-    scales: Sequence[int] | None,
-) -> Any:
-    """`extract_features`, for a loaded model."""
-    wanted = layers or Output.EMBEDDING
-    views = Protocol.parse(protocol or image_spec(model).protocol, scales)
-    if isinstance(wanted, str):
-        return _by_layer(model, images, [wanted], views)[wanted]
-    return _by_layer(model, images, list(wanted), views)
-
-
-def _by_layer(
     model: keras.Model, images: Images, wanted: Sequence[str], protocol: Protocol
 ) -> dict[str, Any]:
     """Each wanted output's `Features`; or for a tensor of images, a tensor."""
@@ -101,7 +86,7 @@ def _by_layer(
 
 def _outputs(runner: Runner, images: Sequence[Views]) -> Iterator[tuple[str, np.ndarray]]:
     """Dense views give the VGG paper's descriptor: their mean everywhere, at unit length."""
-    if not images[0].wholes:
+    if not images[0].dense_views:
         yield from runner(np.stack([views.crops[0] for views in images])).items()
         return
 
@@ -111,7 +96,7 @@ def _outputs(runner: Runner, images: Sequence[Views]) -> Iterator[tuple[str, np.
             {name: values[row] for name, values in outputs.items()} for row in range(len(batch))
         ]
 
-    maps = list(maps_of_wholes(by_view, images[0].wholes))
+    maps = list(dense_maps(by_view, images[0].dense_views))
     for name in maps[0][0]:
         total = np.sum([mean_over_map([strip[name] for strip in whole]) for whole in maps], 0)
         yield name, total[None] / max(np.linalg.norm(total), 1e-12)

@@ -194,8 +194,9 @@ class Ensemble:
             decisions = member.outputs.decisions(*scores)
             rows.append((scores.probabilities[:, order], decisions[:, order], scores.novelty))
         if len(members) > 1:
-            judges = [row[2] for row, m in zip(rows, members, strict=True) if m.judges_novelty]
-            mean = Scores(np.mean([row[0] for row in rows], 0), np.mean(judges or [rows[0][2]], 0))
+            novelties = [row[2] for row, m in zip(rows, members, strict=True) if m.judges_novelty]
+            novelty = np.mean(novelties or [rows[0][2]], 0)
+            mean = Scores(np.mean([row[0] for row in rows], 0), novelty)
             rows.append((mean.probabilities, self.outputs.decisions(*mean), mean.novelty))
         probabilities, decisions, novelty = (np.stack(x, 1) for x in zip(*rows, strict=True))
         yield from map(Result, probabilities, decisions > 0, novelty[..., 0])

@@ -10,6 +10,7 @@ import keras
 import matplotlib
 import numpy as np
 import tensorflow as tf
+from keras import layers
 from PIL import Image
 
 from keras_convnets.core.errors import ImageError, UserError
@@ -29,12 +30,7 @@ from keras_convnets.runtime.stalls import with_min_batch
 _MIN_OVERLAY_SIDE = 224
 _OPACITY = 0.6
 _STACKED_FROM_ASPECT = 1.5
-_NOT_FEATURE_MAPS = (
-    keras.layers.MaxPooling2D
-    | keras.layers.AveragePooling2D
-    | GridAveragePool
-    | keras.layers.Dropout
-)
+_NOT_FEATURE_MAPS = layers.MaxPooling2D | layers.AveragePooling2D | GridAveragePool | layers.Dropout
 
 
 @dataclass(frozen=True)
@@ -70,11 +66,8 @@ def _heatmap_function(model: keras.Model) -> Callable[..., list[tf.Tensor]]:
             score = tf.concat([-logits, logits], 0)[number] if is_yes_or_no else logits[number]
         pooled = {id(call.input): call.input for call in calls if isinstance(call.layer, StagePool)}
         maps = list(pooled.values()) or _last_maps(calls)
-        return [
-            number,
-            probabilities[number],
-            _heat(maps, tape.gradient(score, maps), bool(pooled)),
-        ]
+        heat = _heat(maps, tape.gradient(score, maps), by_position=bool(pooled))
+        return [number, probabilities[number], heat]
 
     return run
 

@@ -115,9 +115,8 @@ class Protocol:
             rows = [(at, at, *square, *view) for at in (0, 2, 4) for view in views]
         else:
             grid = list(itertools.product(range(_QUARTERS + 1), repeat=2))
-            places = {"whole": [(2, 2)], "center": [(2, 2)], "10-crop": _CORNERS_AND_CENTRE}.get(
-                self.name, grid
-            )
+            named = {"whole": [(2, 2)], "center": [(2, 2)], "10-crop": _CORNERS_AND_CENTRE}
+            places = named.get(self.name, grid)
             rows = [(*place, *crop, 0, 0, *crop) for place in places]
         return np.array(rows, np.int32)
 

@@ -26,10 +26,10 @@ class Views:
     crops: list[np.ndarray] = field(default_factory=list)  # each of the model's input size
     # How many of the protocol's views each crop is. A first crop with 0 only measures novelty.
     repeats: list[int] = field(default_factory=list)
-    wholes: list[list[np.ndarray]] = field(default_factory=list)  # for dense; each in strips
+    dense_views: list[list[np.ndarray]] = field(default_factory=list)  # each as its strips
 
     def __len__(self) -> int:
-        return sum(map(bool, self.repeats)) + len(self.wholes)
+        return sum(map(bool, self.repeats)) + len(self.dense_views)
 
 
 def cut_views(image: Image.Image, spec: ImageSpec, protocol: Protocol) -> Views:
@@ -43,7 +43,7 @@ def cut_views(image: Image.Image, spec: ImageSpec, protocol: Protocol) -> Views:
     for scale in protocol.scales_for(spec):
         scaled = ScaledImage(image, cover_box(spec.crop, scale))
         if protocol.is_dense:
-            views.wholes += [
+            views.dense_views += [
                 _strips(pixels, spec.crop) for pixels in (scaled.pixels, mirrored(scaled.pixels))
             ]
         if not protocol.has_crops:

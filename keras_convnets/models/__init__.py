@@ -1,4 +1,5 @@
 """The networks, as flat functional Keras models."""
 
-# This registers with Keras every class that a saved model may name.
-from keras_convnets.models import auxiliary, layers  # noqa: F401
+# These register with Keras every class that a saved model may name.
+from . import auxiliary  # noqa: F401
+from .layers import dropout, initializers, inputs, normalization, pooling, scores  # noqa: F401

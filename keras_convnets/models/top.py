@@ -57,20 +57,10 @@ class Top:
         spec = weights.outputs if weights and keeps_output else None
         usual = "sigmoid" if len(wanted) == 1 or (spec and spec.several_labels) else "softmax"
         activation = usual if activation == "auto" else activation
-        spec = (
-            replace(spec, classes=wanted)
-            if spec and activation in (usual, "linear", None)
-            else None
-        )
-        return cls(
-            architecture,
-            head if include_top else None,
-            wanted,
-            activation,
-            keeps_head,
-            keeps_output,
-            spec,
-        )
+        is_usual = activation in (usual, "linear", None)
+        spec = replace(spec, classes=wanted) if spec and is_usual else None
+        head = head if include_top else None
+        return cls(architecture, head, wanted, activation, keeps_head, keeps_output, spec)
 
     def scores(self, x: Tensor, name: str = OUTPUT_LAYER) -> Tensor:
         """Apply the output layer or, under another name, an auxiliary one."""

@@ -1,4 +1,4 @@
-"""The one way to run a network outside a training step."""
+"""A network's forward pass, for everything but a training step."""
 
 import threading
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ class Output(StrEnum):
     NOVELTY = "<novelty>"  # (batch, 1): above 1 for an image unlike the training data
 
 
-class _AllFound(Exception):
+class _StopWalk(Exception):
     """Ends a walk early. The later layers may not even take an input of this size."""
 
 
@@ -65,12 +65,12 @@ class Runner:
             hint = suggest(name, known) or " model.summary() lists them."
             raise UserError(f"{model.name} has no layer {name!r}.{hint}")
         if {Output.LOGITS, Output.PROBABILITIES, Output.NOVELTY}.intersection(wanted):
-            self._outputs = output_spec(self.model)
+            self._output_spec = output_spec(self.model)
         self._graph: Any = None
         self._lock = threading.Lock()
 
     def __call__(self, images: np.ndarray) -> dict[str, np.ndarray]:
-        """float32 arrays for a uint8 batch. One graph serves every size that the model takes."""
+        """Return float32 arrays for a (batch, height, width, 3) uint8 array, of any valid size."""
         with self._lock:
             if self._graph is None:
                 self._graph = tf.function(self.in_float32, autograph=False).get_concrete_function(
@@ -79,65 +79,67 @@ class Runner:
         return {name: value.numpy() for name, value in self._graph(tf.constant(images)).items()}
 
     def in_float32(self, inputs: Any) -> dict[str, tf.Tensor]:
-        """The same inside a graph, by the quickest kernels."""
+        """Return float32 tensors for a batch inside a graph, by the quickest kernels."""
         kernels = InferenceKernels(self.model, self._frozen, self._layers)
         run = partial(self.on_tensors, run_layer=kernels)
-        found = run(inputs) if kernels.has_only_constants else with_min_batch(run, inputs)
-        return {name: tf.cast(y, tf.float32) for name, y in found.items()}
+        tensors = run(inputs) if kernels.has_only_constants else with_min_batch(run, inputs)
+        return {name: tf.cast(y, tf.float32) for name, y in tensors.items()}
 
     def on_tensors(self, inputs: Any, run_layer: Rule = run_plainly) -> dict[str, tf.Tensor]:
-        """The same by the layers' own operations, for a gradient tape or an export."""
-        found: dict[str, tf.Tensor] = {}
+        """Return tensors by the layers' own operations, for a gradient tape or an export."""
+        tensors: dict[str, tf.Tensor] = {}
         only_layers = len(self._layers) == len(self._wanted)
 
         def rule(call: Call) -> tf.Tensor:
-            y = self._run_ending(call, found)
+            y = self._run_ending(call, tensors)
             y = run_layer(call) if y is None else y
             if call.layer.name in self._layers:
-                found.setdefault(call.layer.name, y)
-            if only_layers and len(found.keys() & self._layers) == len(self._layers):
-                raise _AllFound
+                tensors.setdefault(call.layer.name, y)
+            if only_layers and len(tensors.keys() & self._layers) == len(self._layers):
+                raise _StopWalk
             return y
 
-        with suppress(_AllFound):
+        with suppress(_StopWalk):
             pixels = tf.nest.map_structure(pixels_as_floats, inputs)
             output = tf.nest.flatten(walk(self.model, pixels, rule))[0]
             with tf.name_scope(MEANING_SCOPE):
-                self._complete(found, output)
-        return {name: found[name] for name in self._wanted}
+                self._complete(tensors, output)
+        return {name: tensors[name] for name in self._wanted}
 
-    def _run_ending(self, call: Call, found: dict[str, tf.Tensor]) -> tf.Tensor | None:
+    def _run_ending(self, call: Call, tensors: dict[str, tf.Tensor]) -> tf.Tensor | None:
         """Note the embedding and the logits. Return the layer's output, if that took running it."""
         layer, ending = call.layer, self._ending
         if layer is ending.scorer and ending.gives_logits is not None:
-            found[Output.EMBEDDING] = call.input
+            tensors[Output.EMBEDDING] = call.input
         if layer is ending.last and ending.activation in ("softmax", "sigmoid"):
             if type(layer) in (keras.layers.Dense, ClassScores):
-                found[Output.LOGITS] = dense_logits(layer, call.input)
-                return layer.activation(found[Output.LOGITS])
+                tensors[Output.LOGITS] = dense_logits(layer, call.input)
+                return layer.activation(tensors[Output.LOGITS])
             if not isinstance(layer, keras.layers.Dense):
-                found[Output.LOGITS] = call.input
+                tensors[Output.LOGITS] = call.input
         return None
 
-    def _complete(self, found: dict[str, tf.Tensor], output: tf.Tensor) -> None:
-        """Add what follows from the model's first output."""
-        found.setdefault(Output.EMBEDDING, output)
-        if set(self._wanted) <= found.keys() - {Output.LOGITS}:
+    def _complete(self, tensors: dict[str, tf.Tensor], output: tf.Tensor) -> None:
+        """Add the logits, probabilities and novelty that follow from the model's first output."""
+        tensors.setdefault(Output.EMBEDDING, output)
+        if set(self._wanted) <= tensors.keys() - {Output.LOGITS}:
             return
-        kind = self._outputs.kind
-        if Output.LOGITS not in found:
-            found[Output.LOGITS] = output if self._ending.gives_logits else _logits_of(output, kind)
-        found[Output.LOGITS] = tf.cast(found[Output.LOGITS], tf.float32)
-        found[Output.PROBABILITIES] = _probabilities_of(_as_rows(found[Output.LOGITS]), kind)
+        kind = self._output_spec.kind
+        if Output.LOGITS not in tensors:
+            tensors[Output.LOGITS] = (
+                output if self._ending.gives_logits else _logits_of(output, kind)
+            )
+        tensors[Output.LOGITS] = tf.cast(tensors[Output.LOGITS], tf.float32)
+        tensors[Output.PROBABILITIES] = _probabilities_of(_as_rows(tensors[Output.LOGITS]), kind)
         if Output.NOVELTY in self._wanted:
-            found[Output.NOVELTY] = self._novelty(found)
+            tensors[Output.NOVELTY] = self._novelty(tensors)
 
-    def _novelty(self, found: dict[str, tf.Tensor]) -> tf.Tensor:
-        if self._outputs.novelty_detector is None:
-            return 0 * found[Output.PROBABILITIES][:, :1]
-        embedding = _as_rows(tf.cast(found[Output.EMBEDDING], tf.float32))
-        detector = self._outputs.novelty_detector
-        return detector.novelty(embedding, found[Output.PROBABILITIES], keras.ops)
+    def _novelty(self, tensors: dict[str, tf.Tensor]) -> tf.Tensor:
+        if self._output_spec.novelty_detector is None:
+            return 0 * tensors[Output.PROBABILITIES][:, :1]
+        embedding = _as_rows(tf.cast(tensors[Output.EMBEDDING], tf.float32))
+        detector = self._output_spec.novelty_detector
+        return detector.novelty(embedding, tensors[Output.PROBABILITIES], keras.ops)
 
 
 def pixels_as_floats(x: tf.Tensor) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""The decoding rule of `data.decoding`, in operations that TensorFlow 2.20 has."""
+"""The decoding rule of `data.images.decoding`, in operations that TensorFlow 2.20 has."""
 
 from functools import partial
 

@@ -50,8 +50,8 @@ class Bytes:
     ) -> list[tf.Tensor]:
         """Walk a chain of segments. Return where it ends, and where each wanted kind first is."""
 
-        def step(at: tf.Tensor, *found: tf.Tensor) -> list[tf.Tensor]:
-            pairs = zip(found, wanted, strict=True)
+        def step(at: tf.Tensor, *firsts: tf.Tensor) -> list[tf.Tensor]:
+            pairs = zip(firsts, wanted, strict=True)
             return [
                 following(at),
                 *(tf.where((old < 0) & test(at), at, old) for old, test in pairs),

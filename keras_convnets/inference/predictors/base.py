@@ -35,16 +35,16 @@ def batch_size(spec: ImageSpec) -> int:
 
 
 def mean_over_map(maps: Sequence[np.ndarray]) -> np.ndarray:
-    """The mean over every position of every (..., channels) array."""
+    """Return the (channels,) mean over every position of every (..., channels) array."""
     positions = [values.reshape(-1, values.shape[-1]) for values in maps]
     return np.sum([rows.sum(0) for rows in positions], 0) / sum(map(len, positions))
 
 
-def maps_of_wholes(
-    run: Callable[[np.ndarray], Any], wholes: list[list[np.ndarray]]
+def dense_maps(
+    run: Callable[[np.ndarray], Any], dense_views: list[list[np.ndarray]]
 ) -> Iterator[Sequence[Any]]:
-    """For each whole view, its strips' outputs. An image and its mirror image share a batch."""
-    for pair in chunks(wholes, 2):
+    """Yield each dense view's outputs by strip. An image and its mirror image share a batch."""
+    for pair in chunks(dense_views, 2):
         yield from zip(*(run(np.stack(strips)) for strips in zip(*pair, strict=True)), strict=True)
 
 
@@ -121,20 +121,20 @@ class Predictor:
                 novelty[index] = by_crop.novelty[own.start]
             if any(views.repeats):
                 means.append(np.average(by_crop.probabilities[own], 0, views.repeats))
-            if views.wholes:
-                means.append(self._dense_probabilities(views.wholes))
+            if views.dense_views:
+                means.append(self._dense_probabilities(views.dense_views))
             rows.append(np.mean(means, 0))
         return Scores(np.array(rows, np.float32), novelty)
 
-    def _dense_probabilities(self, wholes: list[list[np.ndarray]]) -> np.ndarray:
-        logits = [mean_over_map(maps) for maps in maps_of_wholes(self.score_map, wholes)]
+    def _dense_probabilities(self, dense_views: list[list[np.ndarray]]) -> np.ndarray:
+        logits = [mean_over_map(maps) for maps in dense_maps(self.score_map, dense_views)]
         return np.mean(to_probabilities(np.array(logits), self.outputs.kind), 0)
 
 
 def in_batches(
     run: Callable[[np.ndarray], Scores], crops: Sequence[np.ndarray], spec: ImageSpec
 ) -> Scores:
-    """Run any number of crops, in batches of equal size."""
+    """Return a row for each of any number of crops, run in batches of equal size."""
     if not len(crops):
         return Scores(np.empty((0, 0)), np.empty((0, 1)))
     size = math.ceil(len(crops) / math.ceil(len(crops) / batch_size(spec)))

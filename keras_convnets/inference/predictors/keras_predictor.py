@@ -28,8 +28,8 @@ from keras_convnets.runtime.hardware import fastest_precision
 from keras_convnets.runtime.runner import Output, Runner
 
 
-class _Derived:
-    """Things that were made from some weights, kept for as long as those stay the same."""
+class _WeightCache:
+    """Graphs or models that were built from some weights, kept until those weights change."""
 
     def __init__(self, weights: Iterable[keras.Variable]) -> None:
         values = [weight.value for weight in weights]
@@ -37,22 +37,22 @@ class _Derived:
             lambda: tf.stack([tf.cast(tf.reduce_sum(x), tf.float32) for x in values]),
             autograph=False,
         )
-        self._things: dict[str, Any] = {}
-        self._made_from: bytes | None = None
+        self._entries: dict[str, Any] = {}
+        self._checksum: bytes | None = None
         self._lock = threading.RLock()
 
     def get(self, name: str, make: Callable[[], Any]) -> Any:
         with self._lock:
-            if not self._things:
-                self._made_from = self._sums().numpy().tobytes()
-            if name not in self._things:
-                self._things[name] = make()
-            return self._things[name]
+            if not self._entries:
+                self._checksum = self._sums().numpy().tobytes()
+            if name not in self._entries:
+                self._entries[name] = make()
+            return self._entries[name]
 
     def forget_if_stale(self) -> None:
         with self._lock:
-            if self._things and self._made_from != self._sums().numpy().tobytes():
-                self._things.clear()
+            if self._entries and self._checksum != self._sums().numpy().tobytes():
+                self._entries.clear()
 
 
 class KerasPredictor(Predictor):
@@ -61,10 +61,10 @@ class KerasPredictor(Predictor):
         self.spec, self.outputs = image_spec(self.model), output_spec(self.model)
         self.default_protocol = Protocol(self.spec.protocol)
         self.judges_novelty = self.outputs.novelty_detector is not None
-        self._copies = _Derived(model.weights)
+        self._copies = _WeightCache(model.weights)
         # Checking VGG's dense layers too would take a fifth of one image's time.
         frozen = (x for x in all_layers(model) if isinstance(x, keras.layers.Conv2D | BatchNorm))
-        self._prepared = _Derived(weight for layer in frozen for weight in layer.weights)
+        self._prepared = _WeightCache(weight for layer in frozen for weight in layer.weights)
         self._preprocessing, self._named = preprocessing_of(model), ending_of(model).named
         self._traced_records = self._records()
 
@@ -85,8 +85,9 @@ class KerasPredictor(Predictor):
 
     def run(self, crops: np.ndarray) -> Scores:
         wanted = [Output.PROBABILITIES, Output.NOVELTY]
-        found = self._prepared.get("crops", lambda: Runner(self.model, wanted, frozen=True))(crops)
-        return Scores(found[Output.PROBABILITIES], found[Output.NOVELTY])
+        runner = self._prepared.get("crops", lambda: Runner(self.model, wanted, frozen=True))
+        outputs = runner(crops)
+        return Scores(outputs[Output.PROBABILITIES], outputs[Output.NOVELTY])
 
     def score_map(self, images: np.ndarray) -> np.ndarray:
         dense = self._copies.get(
@@ -109,7 +110,7 @@ class KerasPredictor(Predictor):
 
     @cached_property
     def multiplications(self) -> int:
-        """In the convolutions, for one crop."""
+        """The number of multiplications in the convolutions, for one crop."""
         counts = []
 
         def count(call: Call) -> Tensor:

@@ -151,9 +151,9 @@ class Weights:
         return None
 
     def _what_would_fit(self) -> str:
-        if not (found := self.network()):
+        if not (match := self.network()):
             return ""
-        network, width = found
+        network, width = match
         head = self.head(network)
         top = f"with head {head!r}" if head else "without a top"
         return f" They are for {network.name} at width {width:g}, {top}."
