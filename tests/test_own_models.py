@@ -113,7 +113,7 @@ def test_exports_equal_the_model_called_directly(ending, form, suffix, tmp_path)
 
 def test_an_export_that_shares_a_misreading_with_predict_is_not_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "keras_convnets.runtime.runner.probabilities", lambda x, _: keras.ops.softmax(x)
+        "keras_convnets.runtime.runner._probabilities_of", lambda x, _: keras.ops.softmax(x)
     )
     with pytest.raises(kc.UserError, match="not kept"):
         kc.export(own_model("sigmoids"), tmp_path / "m.onnx")
