@@ -7,7 +7,7 @@ import keras_convnets as kc
 from keras_convnets.core import parallel
 from keras_convnets.deployment import verification
 from keras_convnets.runtime import hardware
-from tests.support import TINY
+from tests.support import ROOT, TINY, run_python
 
 
 @pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="has a usable GPU")
@@ -33,3 +33,16 @@ def test_an_export_is_checked_without_tensor_float(trained, tmp_path, monkeypatc
 def test_input_threads_grow_with_the_devices_up_to_the_cores(monkeypatch):
     monkeypatch.setattr(parallel, "_CORES", 48)
     assert [parallel.thread_count(devices) for devices in (1, 2, 4)] == [16, 32, 48]
+
+
+def test_the_command_line_lets_gpu_memory_grow_if_any_model_needs_tensorflow():
+    code = """
+import sys
+from keras_convnets.runtime import hardware
+from keras_convnets_cli.startup import library
+hardware.take_gpu_memory_as_needed = lambda: print("grows")
+library(sys.argv[1])
+print("then")
+library(sys.argv[1], "vgg16")
+"""
+    assert run_python(code, ROOT / "tests/released/2/model.onnx").split() == ["then", "grows"]
