@@ -11,25 +11,25 @@ from benchmarks.work import Work, repeated
 from keras_convnets.core.outputs import OutputSpec
 from keras_convnets.core.specs import ImageSpec
 from keras_convnets.data.sources.opening import open_data
-from keras_convnets.deployment.calibration import synthetic_images
+from keras_convnets.deployment.calibration_images import synthetic_images
 from keras_convnets.models.pretrained.catalog import imagenet_classes
 from keras_convnets.models.registry import BUILDERS
 from keras_convnets.recipes.loading import load_recipe
 from keras_convnets.runtime.replicas import Replicas, choose_strategy
+from keras_convnets.training.holdout import held_out_split
 from keras_convnets.training.job import prepare
 from keras_convnets.training.network import Network
 from keras_convnets.training.sgd.batches import epoch_batches
 from keras_convnets.training.sgd.objective import Batch, Objective
 from keras_convnets.training.sgd.samples import ImageSamples
 from keras_convnets.training.sgd.step import Stepper
-from keras_convnets.training.splits import held_out_split
 
 
 def training_step(network: str, batch: int, precision: str) -> Work:
     settings = {"model": network, "batch_size": batch, "aux_heads": False, "precision": precision}
     recipe, replicas = load_recipe("vgg-paper", settings), Replicas(choose_strategy())
     outputs = OutputSpec(imagenet_classes())
-    learner = Network(recipe, outputs, ImageSpec(), replicas).learner
+    learner = Network(recipe, outputs, ImageSpec(), replicas).train_model
     stepper = Stepper(learner, Objective(outputs.kind), recipe, replicas)
     images = np.resize(synthetic_images(224, 224), (batch, 224, 224, 3))
     targets = np.eye(batch, len(outputs.classes), dtype=np.float32)

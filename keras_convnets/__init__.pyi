@@ -8,6 +8,7 @@ from .api.opening import open_predictor as open_predictor
 from .api.prediction import explain as explain
 from .api.prediction import extract_features as extract_features
 from .api.prediction import predict as predict
+from .api.training import train as train
 from .core.console import set_quiet as set_quiet
 from .core.errors import ImageError as ImageError
 from .core.errors import UserError as UserError
@@ -24,7 +25,6 @@ from .models.vgg import VGG13 as VGG13
 from .models.vgg import VGG16 as VGG16
 from .models.vgg import VGG19 as VGG19
 from .models.vgg import preinitialize as preinitialize
-from .training.train import train as train
 from .training.tuning.search import tune as tune
 
 __version__: str

@@ -16,7 +16,7 @@ from keras_convnets.core.specs import Classes
 from keras_convnets.deployment.saved_model_writer import encoded
 from keras_convnets.heads.calibration import fit_temperature
 from keras_convnets.models.description import output_spec
-from keras_convnets.training.fitting import Fitting
+from keras_convnets.training.fine_tuning import Fitting
 from tests.support import (
     CLASSES,
     answers,

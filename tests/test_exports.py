@@ -14,7 +14,7 @@ from keras_convnets.data.images.survey import content_digest
 from keras_convnets.data.sources.opening import open_data
 from keras_convnets.deployment import exporting, tflite_writer
 from keras_convnets.deployment.bias_correction import round_kernels
-from keras_convnets.deployment.calibration import real_sample
+from keras_convnets.deployment.calibration_images import real_sample
 from keras_convnets.deployment.verification import Comparison
 from keras_convnets.models.description import image_spec, output_spec
 from keras_convnets.models.layers.inputs import Preprocessing

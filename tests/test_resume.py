@@ -16,7 +16,7 @@ import safetensors.numpy
 import tensorflow as tf
 
 import keras_convnets as kc
-from keras_convnets.training.train import _explained_failures
+from keras_convnets.api.training import _explained_failures
 from tests.support import EXACT, TINY, assert_same_state, history_of, small, train_command
 
 # Everything that has state or randomness, and a checkpoint after every step.

@@ -282,7 +282,7 @@ def test_the_model_records_the_scales_it_was_trained_at(shapes):
     recipe = load_recipe("vgg-paper", {"image_size": 32, "scale": [36, 72]})
     recipe = recipe.with_settings({"width": 0.125, "precision": "float32"})
     job = Job.start(recipe, prepare(open_data(shapes), recipe), Replicas(choose_strategy()))
-    spec = image_spec(job.network.release)
+    spec = image_spec(job.network.inference_model)
     assert (spec.train_scales, spec.resize) == ((36, 72), 54)
     assert ImageSamples(job.data.train, 3, job.recipe).get(0, Random(0)).shape == (32, 32, 3)
 

@@ -10,11 +10,11 @@ from PIL import Image
 from keras_convnets.api.evaluation import evaluate
 from keras_convnets.api.export import export
 from keras_convnets.api.prediction import predict
+from keras_convnets.api.training import train
 from keras_convnets.deployment.exporting import Export
 from keras_convnets.evaluation.report import Evaluation
 from keras_convnets.inference.prediction import Prediction
 from keras_convnets.runs.record import REPORT_FILE
-from keras_convnets.training.train import train
 
 CLASSES = (
     "t-shirt",

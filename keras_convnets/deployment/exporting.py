@@ -13,7 +13,7 @@ from keras_convnets.core.errors import UserError, require_choice
 from keras_convnets.core.files import remove_drafts, replacing, require_replaceable, staging_folder
 from keras_convnets.data.examples import DataSet
 from keras_convnets.deployment import verification
-from keras_convnets.deployment.calibration import Sample, real_sample, synthetic_images
+from keras_convnets.deployment.calibration_images import Sample, real_sample, synthetic_images
 from keras_convnets.deployment.compression import compress
 from keras_convnets.deployment.onnx_writer import write_onnx
 from keras_convnets.deployment.saved_model_writer import write_saved_model

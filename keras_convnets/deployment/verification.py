@@ -13,7 +13,7 @@ from keras_convnets.core.errors import ImageError, UserError
 from keras_convnets.core.outputs import Kind, to_probabilities
 from keras_convnets.core.parallel import chunks
 from keras_convnets.data.images.geometry import cover_box
-from keras_convnets.deployment.calibration import Sample, synthetic_images
+from keras_convnets.deployment.calibration_images import Sample, synthetic_images
 from keras_convnets.deployment.saved_model_writer import encoded
 from keras_convnets.heads.calibration import to_logits
 from keras_convnets.inference.ensemble import Ensemble

@@ -35,7 +35,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Standing:
+class PairedResult:
     """One model's results. All but `top1_all_classes` are on the classes that every model has."""
 
     model: str
@@ -57,7 +57,7 @@ class Comparison:
     data: str
     images: int
     shared_images: int  # of the classes that every model has
-    models: list[Standing]
+    models: list[PairedResult]
     skipped: list[Problem] = field(repr=False)
     left_out: dict[str, int]
     notes: list[str]
@@ -126,12 +126,12 @@ def compare_models(
     if not known_to(selection.examples).all(0).any():
         raise UserError(f"No class in {selection.title} is one that all the models have.")
     leave_out_unknown_classes(selection, known_to(selection.examples).any(0))
-    contenders, problems = [], Problems()
+    model_scores, problems = [], Problems()
     for candidate in candidates:
-        contender, own_problems = run_or_recall(
+        scored_model, own_problems = run_or_recall(
             candidate, Ensemble([candidate.predictor], precision=precision), selection
         )
-        contenders.append(contender)
+        model_scores.append(scored_model)
         problems |= own_problems
     scored = announce_selection(selection, problems)
     selection.keep(scored)
@@ -141,22 +141,22 @@ def compare_models(
     labels = np.unique([example.label for example in examples], return_inverse=True)[1]
     groups = selection.groups(candidates, labels)[shared]
     marks = [
-        _mark(contender.answers.rows(scored), spec, index, examples)
-        for contender, spec, index in zip(contenders, specs, indices, strict=True)
+        _mark(scored_model.answers.rows(scored), spec, index, examples)
+        for scored_model, spec, index in zip(model_scores, specs, indices, strict=True)
     ]
-    standings = []
-    for contender, own, index in zip(contenders, marks, indices, strict=True):
+    results = []
+    for scored_model, own, index in zip(model_scores, marks, indices, strict=True):
         changes = np.where(shared, own.right.astype(int) - marks[0].right, 0)
         fixed, broken = (
             [Change(examples[row], marks[0].texts[row], own.texts[row]) for row in rows]
             for rows in (np.flatnonzero(changes > 0), np.flatnonzero(changes < 0))
         )
         p_value, is_better = sign_test(changes[shared], groups)
-        top1, right = Share.of(own.top1[shared], groups, contender.folds), own.right[shared]
+        top1, right = Share.of(own.top1[shared], groups, scored_model.folds), own.right[shared]
         recalls = [right[labels[shared] == label].mean() for label in np.unique(labels[shared])]
-        standings.append(
-            Standing(
-                contender.model,
+        results.append(
+            PairedResult(
+                scored_model.model,
                 answer_shares(right, own.unsure[shared]),
                 top1.value,
                 top1.interval,
@@ -173,7 +173,7 @@ def compare_models(
         selection.title,
         len(examples),
         int(shared.sum()),
-        standings,
+        results,
         selection.skipped,
         count_reasons(selection.left_out),
         selection.notes,

@@ -17,7 +17,7 @@ from keras_convnets.evaluation.promises import PromiseCheck, check_promises
 
 
 @dataclass(frozen=True)
-class Contender:
+class ModelScores:
     """One model, or the ensemble, under one protocol."""
 
     model: str
@@ -31,7 +31,7 @@ class Contender:
 
 @dataclass(frozen=True)
 class Results:
-    """`top1`, `top5` and the report's details are of the last contender.
+    """`top1`, `top5` and the report's details are of the last `model_scores`.
 
     That is the ensemble, if there is one, under the last protocol. `top1` and `top5` go by the
     likeliest classes; `answers`, recall and precision by what `predict` answers.
@@ -42,7 +42,7 @@ class Results:
     examples: Sequence[Example] = field(repr=False)
     labels: Targets = field(repr=False)
     groups: np.ndarray = field(repr=False)  # shots of one thing share a number
-    contenders: list[Contender] = field(repr=False)
+    model_scores: list[ModelScores] = field(repr=False)
     white_level: int = field(repr=False)
     skipped: list[Problem] = field(repr=False)  # files that could not be scored
     left_out: dict[str, int] = field(default_factory=dict)  # sound images, counted by the reason
@@ -55,7 +55,7 @@ class Results:
 
     @property
     def by_image(self) -> Answers:
-        return self.contenders[-1].answers
+        return self.model_scores[-1].answers
 
     @property
     def answers(self) -> dict[str, float]:
@@ -86,14 +86,14 @@ class Results:
         """The figures and the cost of each model and protocol."""
         return [
             {
-                "model": contender.model,
-                "protocol": contender.protocol,
-                "method": contender.method,
-                **self._figures(contender.answers, contender.folds),
-                "views_per_image": contender.views,
-                "seconds_per_image": contender.seconds,
+                "model": scored_model.model,
+                "protocol": scored_model.protocol,
+                "method": scored_model.method,
+                **self._figures(scored_model.answers, scored_model.folds),
+                "views_per_image": scored_model.views,
+                "seconds_per_image": scored_model.seconds,
             }
-            for contender in self.contenders
+            for scored_model in self.model_scores
         ]
 
     def _figures(self, answers: Answers, folds: int | None) -> dict[str, Any]:

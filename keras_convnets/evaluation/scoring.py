@@ -14,7 +14,7 @@ from keras_convnets.data.images.survey import announce, announce_counts
 from keras_convnets.data.splits import Split
 from keras_convnets.evaluation.metrics import Answers
 from keras_convnets.evaluation.report import Evaluation
-from keras_convnets.evaluation.results import Contender, count_reasons
+from keras_convnets.evaluation.results import ModelScores, count_reasons
 from keras_convnets.evaluation.selection import Selection, select
 from keras_convnets.inference.ensemble import Ensemble
 from keras_convnets.inference.predictors.keras_predictor import KerasPredictor
@@ -39,8 +39,8 @@ def _fill(answers: Answers, rows: np.ndarray | int, found: Answers) -> None:
 
 def run_ensemble(
     ensemble: Ensemble, examples: Sequence[Example]
-) -> tuple[list[Contender], Problems]:
-    """A contender for each member and then for their mean, with a row for every example."""
+) -> tuple[list[ModelScores], Problems]:
+    """Scores for each member and then for their mean, with a row for every example."""
     members, outputs, problems = ensemble.members, ensemble.outputs, {}
     answers = [
         _placeholders(outputs, len(examples)) for _ in range(len(members) + (len(members) > 1))
@@ -53,8 +53,8 @@ def run_ensemble(
         for row, own in enumerate(answers):
             _fill(own, index, Answers(*(values[row] for values in found)))
     count = max(1, len(examples) - len(problems))
-    contenders = [
-        Contender(
+    model_scores = [
+        ModelScores(
             member.name,
             protocol.name,
             f"{protocol.describe(member.spec)}; {running.precision}",
@@ -67,8 +67,8 @@ def run_ensemble(
         )
     ]
     if len(members) > 1:
-        contenders.append(
-            Contender(
+        model_scores.append(
+            ModelScores(
                 "ensemble",
                 "/".join(dict.fromkeys(protocol.name for protocol in ensemble.protocols)),
                 f"the mean of {len(members)} models' probabilities",
@@ -77,28 +77,28 @@ def run_ensemble(
                 sum(cost.seconds for cost in ensemble.costs) / count,
             )
         )
-    return contenders, problems
+    return model_scores, problems
 
 
 def run_or_recall(
     model: Provenance, ensemble: Ensemble, selection: Selection
-) -> tuple[Contender, Problems]:
+) -> tuple[ModelScores, Problems]:
     """Score one model, with its run's out-of-fold scores for the images that it learned from."""
     examples, outputs = selection.examples, ensemble.outputs
     places = np.full(len(examples), -1)
     if selection.needs_estimates:
         places = model.estimates_of(selection.images)
     live, stored = np.flatnonzero(places < 0), np.flatnonzero(places >= 0)
-    (contender,), problems = run_ensemble(ensemble, [examples[row] for row in live])
+    (scored_model,), problems = run_ensemble(ensemble, [examples[row] for row in live])
     answers = _placeholders(outputs, len(places))
-    _fill(answers, live, contender.answers)
+    _fill(answers, live, scored_model.answers)
     if len(stored) and model.scores and model.split:
         _fill(
             answers,
             stored,
             estimated_answers(model.scores, outputs, model.split).rows(places[stored]),
         )
-        name = contender.model
+        name = scored_model.model
         if not isinstance(model.predictor, KerasPredictor):
             name = f"the model behind {name}"
             selection.notes.append(
@@ -106,8 +106,10 @@ def run_or_recall(
                 "it, score new images."
             )
         method, folds = "out of fold, from training", model.split.fold_count
-        contender = Contender(name, contender.protocol, method, answers, folds=folds)
-    return replace(contender, answers=answers), {int(live[row]): p for row, p in problems.items()}
+        scored_model = ModelScores(name, scored_model.protocol, method, answers, folds=folds)
+    return replace(scored_model, answers=answers), {
+        int(live[row]): p for row, p in problems.items()
+    }
 
 
 def estimated_answers(scores: RunScores, outputs: OutputSpec, split: Split) -> Answers:
@@ -165,7 +167,7 @@ def score(
         if not selection.has_training_images:
             raise unknown_classes(unknown, outputs.classes, first.name)
         leave_out_unknown_classes(selection, has_known_classes(selection.examples))
-    contenders, problems = _contenders(models, ensembles, selection)
+    model_scores, problems = _model_scores(models, ensembles, selection)
     scored = announce_selection(selection, problems)
     selection.keep(scored)
     labels = targets_of(selection.examples, index, len(outputs.classes), outputs.several_labels)
@@ -175,7 +177,7 @@ def score(
         examples=selection.examples,
         labels=labels,
         groups=selection.groups(models, labels),
-        contenders=[replace(c, answers=c.answers.rows(scored)) for c in contenders],
+        model_scores=[replace(c, answers=c.answers.rows(scored)) for c in model_scores],
         white_level=first.spec.white_level,
         skipped=selection.skipped,
         left_out=count_reasons(selection.left_out),
@@ -183,9 +185,9 @@ def score(
     )
 
 
-def _contenders(
+def _model_scores(
     models: Sequence[Provenance], ensembles: Sequence[Ensemble], selection: Selection
-) -> tuple[list[Contender], Problems]:
+) -> tuple[list[ModelScores], Problems]:
     if selection.needs_estimates:
         (member, *others), protocols = ensembles[0].members, ensembles[0].protocols
         if others or ensembles[1:] or protocols[0] != Protocol(member.spec.protocol):
@@ -193,11 +195,11 @@ def _contenders(
                 f"Every image in {selection.title} was used in training, and the estimate from "
                 "training is only for one model under its own protocol. Score other data."
             )
-        contender, problems = run_or_recall(models[0], ensembles[0], selection)
-        return [contender], problems
-    contenders, problems = [], {}
+        scored_model, problems = run_or_recall(models[0], ensembles[0], selection)
+        return [scored_model], problems
+    model_scores, problems = [], {}
     for ensemble in ensembles:
         own, own_problems = run_ensemble(ensemble, selection.examples)
-        contenders += own
+        model_scores += own
         problems |= own_problems
-    return contenders, problems
+    return model_scores, problems

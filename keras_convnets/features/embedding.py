@@ -18,9 +18,9 @@ from keras_convnets.models import stage_head
 from keras_convnets.models.description import image_spec
 from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runtime.replicas import Replicas
+from keras_convnets.training.framing import View, fixed_view, fixed_views
 from keras_convnets.training.network import Network
 from keras_convnets.training.sgd.samples import Inputs, outputs_in_order
-from keras_convnets.training.views import View, fixed_view, fixed_views
 
 _POOLED = "pooled"
 _FEATURE_TYPE = np.dtype(np.float16)  # the features are at most 1
@@ -54,7 +54,7 @@ class Embeddings:
         self._kept: dict[str, tuple[tuple[int, ...], np.dtype]] = {
             _POOLED: ((sum(widths),), _FEATURE_TYPE)
         }
-        for cut in network.learner_inputs[:1]:
+        for cut in network.train_model_inputs[:1]:
             self._kept[cut] = (
                 self._shape_of(cut),
                 np.dtype(tf.as_dtype(recipe.precision).as_numpy_dtype),
@@ -64,7 +64,7 @@ class Embeddings:
         self._fill(wanted + [(len(train) + image, 0) for image in range(len(validation))])
 
     def _shape_of(self, layer: str) -> tuple[int, ...]:
-        return self._network.release.get_layer(layer).output.shape[1:]
+        return self._network.inference_model.get_layer(layer).output.shape[1:]
 
     def _place(self, image: int, view: int, name: str) -> int:
         return 2 * (image * len(self.views) + view) + (0 if name == _POOLED else 1)
@@ -76,8 +76,8 @@ class Embeddings:
             row[:] = self._store[self._place(int(image), view, _POOLED)][first:]
         return rows
 
-    def learner_inputs(self, image: int, view: int) -> Inputs:
-        cut, *pools = self._network.learner_inputs
+    def train_model_inputs(self, image: int, view: int) -> Inputs:
+        cut, *pools = self._network.train_model_inputs
         (pooled,) = self.pooled(view, [image])
         return [
             self._store[self._place(image, view, cut)],
@@ -97,7 +97,7 @@ class Embeddings:
         model = (
             FORMAT_VERSION,
             network.fingerprint,
-            image_spec(network.release),
+            image_spec(network.inference_model),
             self._recipe.precision,
         )
         context = repr((*model, self.columns))

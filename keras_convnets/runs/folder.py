@@ -32,8 +32,8 @@ from keras_convnets.runs.record import (
     SPLIT_FILE,
     read_record,
 )
+from keras_convnets.training.holdout import format_1_split
 from keras_convnets.training.job import Job
-from keras_convnets.training.splits import format_1_split
 
 
 def require_outside(output: Path, dataset: DataSet) -> None:
@@ -145,9 +145,12 @@ class RunFolder:
 
     def _has_same_frozen_layers(self, job: Job) -> bool:
         """Format 1 recorded no fingerprint, but its model holds the layers that were frozen."""
-        if not (job.network.learner_inputs and (self.path / RUN_MODEL_FILE).is_file()):
+        if not (job.network.train_model_inputs and (self.path / RUN_MODEL_FILE).is_file()):
             return True
-        saved, learning = read_keras_model(self.path), {x.name for x in job.network.learner.layers}
+        saved, learning = (
+            read_keras_model(self.path),
+            {x.name for x in job.network.train_model.layers},
+        )
         return all(
             all(map(np.array_equal, layer.weights, saved.get_layer(layer.name).weights))
             for layer in job.network.pretrained_layers()

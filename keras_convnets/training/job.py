@@ -16,8 +16,8 @@ from keras_convnets.recipes.schema import Recipe, weights_path
 from keras_convnets.runs.provenance import inherited_digests
 from keras_convnets.runs.scores import RunScores
 from keras_convnets.runtime.replicas import Replicas
+from keras_convnets.training.framing import framing_for
 from keras_convnets.training.network import Network
-from keras_convnets.training.views import framing_for
 
 
 def prepare(
@@ -53,7 +53,7 @@ class Job:
 
 
 class Outcome(NamedTuple):
-    """Goes with the weights that are then in `job.network.release`."""
+    """Goes with the weights that are then in `job.network.inference_model`."""
 
     title: str  # which weights those are
     outputs: OutputSpec  # with the temperature and the summary of the training images

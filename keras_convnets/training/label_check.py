@@ -17,7 +17,7 @@ from keras_convnets.heads.ridge import MAX_KERNEL_ROWS
 from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runtime.replicas import Replicas, choose_strategy
 from keras_convnets.training.job import Job, prepare
-from keras_convnets.training.solved import SolvedHead, embed
+from keras_convnets.training.solving import SolvedHead, embed
 
 _FOLDS, _STREAMED_FOLDS = 50, 5
 _OUTLIER_NOVELTY = 1.05  # a few images pass 1 by design

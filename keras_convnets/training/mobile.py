@@ -22,10 +22,10 @@ from keras_convnets.inference.predictors.keras_predictor import KerasPredictor
 from keras_convnets.models import stage_head
 from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runs.scores import ScoredRows
+from keras_convnets.training.holdout import folded_split
 from keras_convnets.training.job import Job, Outcome, prepare
 from keras_convnets.training.network import Network
-from keras_convnets.training.solved import SolvedHead, embed
-from keras_convnets.training.splits import folded_split
+from keras_convnets.training.solving import SolvedHead, embed
 
 Settings = dict[str, Any]  # the recipe keys `model` and `image_size`, or none for the whole network
 
@@ -37,14 +37,14 @@ _BYTES_PER_CHANNEL, _FIXED_BYTES = 32, 200_000
 
 def int8_megabytes(network: Network) -> float:
     """A little more than the TFLite file will have. Its head is stored in float16."""
-    release, pretrained = network.release, network.pretrained_layers()
+    inference_model, pretrained = network.inference_model, network.pretrained_layers()
     kernels = [layer.kernel for layer in pretrained if hasattr(layer, "kernel")]
     body = sum(math.prod(k.shape) + _BYTES_PER_CHANNEL * k.shape[-1] for k in kernels)
-    head = sum(layer.count_params() for layer in release.layers if layer not in pretrained)
+    head = sum(layer.count_params() for layer in inference_model.layers if layer not in pretrained)
     taps = network.architecture.taps
     summarised = taps[taps.index(network.architecture.novelty_from) :]
     features = sum(
-        release.get_layer(stage_head.pool_name(tap)).output.shape[1] for tap in summarised
+        inference_model.get_layer(stage_head.pool_name(tap)).output.shape[1] for tap in summarised
     )
     summary = 2 * novelty.MAX_RANK * features  # the directions, and their transpose
     return (body + 2 * (head + summary) + _FIXED_BYTES) / 1e6
@@ -126,7 +126,7 @@ class Shrinking:
         doubts[~head.fit.scored] = 0
         estimate = to_probabilities(head.fit.estimate, outputs.kind)
         choice = Choice(settings, int8_megabytes(job.network), work, estimate, doubts)
-        predictor, image = KerasPredictor(job.network.release), job.data.train.pixels(0)
+        predictor, image = KerasPredictor(job.network.inference_model), job.data.train.pixels(0)
         predictor.run(image[None])  # the first call builds the graph
         note(
             f"{job.recipe.model} at {image.shape[0]}x{image.shape[1]}: "
@@ -165,4 +165,4 @@ def _scaled(size: tuple[int, int], scale: float) -> tuple[int, int]:
 
 
 def _multiplications(network: Network) -> int:
-    return KerasPredictor(network.release).multiplications
+    return KerasPredictor(network.inference_model).multiplications

@@ -56,26 +56,26 @@ def build_model(recipe: Recipe, outputs: OutputSpec, geometry: ImageSpec) -> ker
 
 
 class Network:
-    """`learner` is what the replicas train; `release` is the plain model that users get."""
+    """`train_model` is what the replicas train, and `inference_model` what users get."""
 
     def __init__(
         self, recipe: Recipe, outputs: OutputSpec, geometry: ImageSpec, replicas: Replicas
     ) -> None:
         keras.utils.set_random_seed(recipe.seed)
         self._whole = build_model(recipe, outputs, geometry)
-        self.release, self.outputs = strip_aux_heads(self._whole), outputs
+        self.inference_model, self.outputs = strip_aux_heads(self._whole), outputs
         self.architecture = ARCHITECTURES[recipe.model]
         self._recipe, self._replicas = recipe, replicas
-        self.learner_inputs = self._last_frozen_layers()
+        self.train_model_inputs = self._last_frozen_layers()
         self.fingerprint = self._fingerprint() if recipe.weights != NO_WEIGHTS else None
 
     def _last_frozen_layers(self) -> list[str]:
-        """The layers whose output the learner takes; none if it takes images."""
+        """The layers whose output the train model takes; none if it takes images."""
         recipe = self._recipe
         if recipe.freeze == "none" or not recipe.takes_steps:
             return []
         if recipe.freeze == "backbone":
-            below = list(layers_before(self.release.outputs[0]))[1:]
+            below = list(layers_before(self.inference_model.outputs[0]))[1:]
             return [next(x.name for x in below if not isinstance(x, keras.layers.Dropout))]
         learning = self.architecture.stages[-_LEARNING_STAGES[recipe.freeze] :]
         cut = learning[0].input
@@ -86,12 +86,12 @@ class Network:
         return [cut, *(name for name, tap in pools.items() if tap not in changing)]
 
     def pretrained_layers(self) -> list[keras.Layer]:
-        layers = (x for x in self.release.layers if x.weights and x.name != OUTPUT_LAYER)
+        layers = (x for x in self.inference_model.layers if x.weights and x.name != OUTPUT_LAYER)
         return [layer for layer in layers if not stage_head.is_part(layer.name)]
 
     def _fingerprint(self) -> str:
         """Of the weights that the run starts from, and the normalisation that goes with them."""
-        spec = preprocessing_of(self.release).spec
+        spec = preprocessing_of(self.inference_model).spec
         digest = hashlib.sha256(repr((spec.mean, spec.std, spec.bgr)).encode())
         for layer in sorted(self.pretrained_layers(), key=lambda layer: layer.name):
             for weight in layer.weights:
@@ -99,11 +99,11 @@ class Network:
         return digest.hexdigest()[:16]
 
     @cached_property
-    def learner(self) -> keras.Model:
-        """A copy of the learning part, with the weights that `release` has at the first call."""
+    def train_model(self) -> keras.Model:
+        """A copy of the learning part, with `inference_model`'s weights as of the first call."""
         model, precision = self._whole, self._recipe.precision
-        if self.learner_inputs:
-            inputs = [model.get_layer(name).output for name in self.learner_inputs]
+        if self.train_model_inputs:
+            inputs = [model.get_layer(name).output for name in self.train_model_inputs]
             model = keras.Model(inputs if len(inputs) > 1 else inputs[0], model.outputs[0])
         if self._recipe.solves_head:  # what ran since the model was built depends on the cache
             keras.utils.set_random_seed(self._recipe.seed)
@@ -114,10 +114,10 @@ class Network:
 
     def frozen_part(self, names: Sequence[str]) -> Callable[[Sequence[np.ndarray]], Any]:
         """A function from the local replicas' images to these layers' output for them all."""
-        outputs = [self.release.get_layer(name).output for name in names]
+        outputs = [self.inference_model.get_layer(name).output for name in names]
         precision = self._recipe.precision
         with self._replicas.strategy.scope():
-            part = keras.Model(self.release.inputs[0], outputs)
+            part = keras.Model(self.inference_model.inputs[0], outputs)
             if precision == "float32" and self._replicas.count == 1:  # this needs no copy
                 runner = Runner(in_float32(part), names, frozen=True)
             else:
@@ -129,13 +129,13 @@ class Network:
         return _FROZEN_BATCH * self._replicas.count
 
     def publish(self) -> None:
-        """Copy the learner's weights into the released model."""
-        _copy_weights(self.learner, self.release)
+        """Copy the train model's weights into the inference model."""
+        _copy_weights(self.train_model, self.inference_model)
 
     def adopt(self, model: keras.Model) -> None:
-        """Give both the learner and the released model the weights of a saved one."""
-        _copy_weights(model, self.learner)
-        _copy_weights(model, self.release)
+        """Give both the train model and the inference model the weights of a saved one."""
+        _copy_weights(model, self.train_model)
+        _copy_weights(model, self.inference_model)
 
 
 def _copy_weights(source: keras.Model, target: keras.Model) -> None:

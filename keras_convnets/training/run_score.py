@@ -10,7 +10,7 @@ from keras_convnets.data.images.image_set import ImageSet
 from keras_convnets.data.splits import Split
 from keras_convnets.evaluation.metrics import Answers, Share
 from keras_convnets.evaluation.report import Evaluation
-from keras_convnets.evaluation.results import Contender, count_reasons
+from keras_convnets.evaluation.results import ModelScores, count_reasons
 from keras_convnets.evaluation.scoring import estimated_answers
 from keras_convnets.evaluation.selection import OUT_OF_FOLD_NOTE, WAS_TRAINED_ON
 from keras_convnets.inference.ensemble import close_calls
@@ -68,8 +68,8 @@ def score_run(job: Job, split: Split, outcome: Outcome, model: keras.Model) -> E
         examples=images.examples,
         labels=images.targets,
         groups=groups,
-        contenders=[
-            Contender(
+        model_scores=[
+            ModelScores(
                 f"{job.recipe.model}, {outcome.title}", protocol.name, method, answers, folds=folds
             )
         ],

@@ -12,13 +12,13 @@ class Callbacks(keras.callbacks.CallbackList):
     def __init__(
         self,
         callbacks: Sequence[keras.callbacks.Callback],
-        release: keras.Model,
+        inference_model: keras.Model,
         optimizer: keras.optimizers.Optimizer,
         epochs: int,
         steps: int,
     ) -> None:
         # A second wrapper around the same layers, so that the optimiser stays out of our file.
-        model = main_path(release)
+        model = main_path(inference_model)
         model.optimizer, model.stop_training = optimizer, False
         super().__init__(list(callbacks), model=model, epochs=epochs, steps=steps, verbose=0)
 

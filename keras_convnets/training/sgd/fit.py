@@ -37,9 +37,9 @@ def image_parts(job: Job, split: Split) -> list[ImageSamples]:
 def stepped_parts(job: Job, split: Split) -> Parts:
     """The samples that the learning layers take. Frozen layers are run here, once."""
     train, tuning, validation = image_parts(job, split)
-    if not job.network.learner_inputs:
+    if not job.network.train_model_inputs:
         return Parts(train, tuning, validation)
-    recipe, (cut,) = job.recipe, job.network.learner_inputs
+    recipe, (cut,) = job.recipe, job.network.train_model_inputs
     store, forward = ArrayStore(recipe.feature_memory_gb, math.inf), job.network.frozen_part([cut])
     dtype, stored = tf.as_dtype(recipe.precision).as_numpy_dtype, 0
 
@@ -79,7 +79,7 @@ def stepped_outcome(
     title: str,
     first_feature: int | None = None,
 ) -> Outcome:
-    """Calibrate the learner, summarise what it learned from, and score what it did not.
+    """Calibrate the train model, summarise what it learned from, and score what it did not.
 
     `first_feature` is where a head on every stage has its last stage.
     """

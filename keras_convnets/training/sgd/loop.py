@@ -45,7 +45,7 @@ def objective_for(recipe: Recipe, network: Network, train: Samples) -> Objective
 
 
 class Loop:
-    """Trains the network's learner, from the checkpoint if there is one."""
+    """Trains the network's train model, from the checkpoint if there is one."""
 
     def __init__(
         self, network: Network, parts: Parts, recipe: Recipe, replicas: Replicas, files: LoopFiles
@@ -53,8 +53,10 @@ class Loop:
         self._network, self._parts, self._recipe, self._replicas = network, parts, recipe, replicas
         self._steps = steps_per_epoch(len(parts.train.targets), recipe)
         objective = objective_for(recipe, network, parts.train)
-        self._stepper = Stepper(network.learner, objective, recipe, replicas)
-        self._saver = Saver(files, network.release, replicas.is_chief, recipe.checkpoint_minutes)
+        self._stepper = Stepper(network.train_model, objective, recipe, replicas)
+        self._saver = Saver(
+            files, network.inference_model, replicas.is_chief, recipe.checkpoint_minutes
+        )
         self.validator = Validator(network, recipe.pass_size, replicas)
         self.state = TrainState(
             loss_scale=_FIRST_LOSS_SCALE if recipe.precision == "float16" else 1.0
@@ -75,8 +77,10 @@ class Loop:
     ) -> None:
         if self.is_finished():
             return
-        release, optimizer = self._network.release, self._stepper.optimizer
-        self._callbacks = Callbacks(callbacks, release, optimizer, self._recipe.epochs, self._steps)
+        inference_model, optimizer = self._network.inference_model, self._stepper.optimizer
+        self._callbacks = Callbacks(
+            callbacks, inference_model, optimizer, self._recipe.epochs, self._steps
+        )
         self._callbacks.on_train_begin()
         self._saved_epochs = self.state.epoch
         with deferred_signals() as self._signals:

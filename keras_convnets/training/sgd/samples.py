@@ -13,7 +13,7 @@ from keras_convnets.data.classes import Targets
 from keras_convnets.data.images.image_set import ImageSet
 from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runtime.replicas import Replicas
-from keras_convnets.training.views import random_view
+from keras_convnets.training.framing import random_view
 
 Inputs = Any  # one image's array, or a list of them for a network with several inputs
 

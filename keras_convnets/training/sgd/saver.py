@@ -27,11 +27,11 @@ class Saver:
     """Only the chief writes."""
 
     def __init__(
-        self, files: LoopFiles, release: keras.Model, is_chief: bool, minutes: float
+        self, files: LoopFiles, inference_model: keras.Model, is_chief: bool, minutes: float
     ) -> None:
         self._checkpoint = files.checkpoint if is_chief else None
         self.model_file = files.model if is_chief else None
-        self._release, self._longest_gap = release, 60 * minutes
+        self._inference_model, self._longest_gap = inference_model, 60 * minutes
         self._saved_at, self._seconds_per_save = time.monotonic(), 0.0
         self.model_is_unsaved = False
 
@@ -55,7 +55,7 @@ class Saver:
 
     def save_model(self) -> None:
         if self.model_file and self.model_is_unsaved:
-            write_keras_model(self._release, self.model_file)
+            write_keras_model(self._inference_model, self.model_file)
         self.model_is_unsaved = False
 
     def save_history(self, state: TrainState) -> None:

@@ -1,4 +1,4 @@
-"""Running the learner on images that it does not learn from."""
+"""Running the train model on images that it does not learn from."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -33,7 +33,7 @@ def measure(logits: np.ndarray, targets: Targets, kind: Kind) -> Measures:
 
 class Validator:
     def __init__(self, network: Network, batch_size: int, replicas: Replicas) -> None:
-        runner = Runner(network.learner, [Output.LOGITS, Output.EMBEDDING])
+        runner = Runner(network.train_model, [Output.LOGITS, Output.EMBEDDING])
         self._forward = replicas.gathering(runner.in_float32)
         self._batch_size, self._replicas = batch_size, replicas
 

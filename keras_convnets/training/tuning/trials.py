@@ -19,6 +19,7 @@ from keras_convnets.recipes.schema import DATA, FROZEN, Affects, Recipe
 from keras_convnets.runs.folder import RunFolder
 from keras_convnets.runs.record import JOURNAL_FILE
 from keras_convnets.runtime.replicas import Replicas
+from keras_convnets.training.holdout import folded_split, format_1_split, held_out_split
 from keras_convnets.training.job import Job, prepare
 from keras_convnets.training.sgd import schedule
 from keras_convnets.training.sgd.batches import require_even_batches
@@ -27,8 +28,7 @@ from keras_convnets.training.sgd.loop import Diverged, Loop
 from keras_convnets.training.sgd.samples import Parts
 from keras_convnets.training.sgd.saver import LoopFiles
 from keras_convnets.training.sgd.validation import measure
-from keras_convnets.training.solved import SolvedHead, embed
-from keras_convnets.training.splits import folded_split, format_1_split, held_out_split
+from keras_convnets.training.solving import SolvedHead, embed
 
 BEST_FILE = "best.toml"
 
@@ -153,7 +153,9 @@ class TrialRunner:
                 return Trial(settings, epochs, found.balanced, found.loss)
             parts: Parts = head.start_fine_tuning()
         else:
-            _ = job.network.learner  # first, so that dropout's seeds are those that `train` draws
+            _ = (
+                job.network.train_model
+            )  # first, so that dropout's seeds are those that `train` draws
             parts = self._reused(
                 "parts", recipe, [DATA, FROZEN], lambda: stepped_parts(job, self._split(job))
             )

@@ -16,10 +16,10 @@ from keras_convnets.heads.ridge import MAX_KERNEL_ROWS, in_chunks
 from keras_convnets.heads.ridge_head import HeadOptions, RidgeHead, fit_ridge_head
 from keras_convnets.models.stage_head import STANDARDIZED_LAYER
 from keras_convnets.runs.scores import RunScores, ScoredRows
+from keras_convnets.training.framing import CHANGES
 from keras_convnets.training.job import Job, Outcome
 from keras_convnets.training.sgd.fit import image_parts
 from keras_convnets.training.sgd.samples import FeatureSamples, Parts
-from keras_convnets.training.views import CHANGES
 
 # The head fits its own training images so well that, at full scale, no gradient would be left.
 _SOFTENING = 0.5
@@ -60,10 +60,10 @@ class SolvedHead:
         return [change for change in CHANGES if any(change in view for view in views)]
 
     def _install(self, head: RidgeHead, factor: float = 1.0) -> None:
-        release, scaler = self._job.network.release, self._features.scaler
+        inference_model, scaler = self._job.network.inference_model, self._features.scaler
         kernel = np.pad(head.kernel, [(self._features.first, 0), (0, 0)])
-        release.get_layer(STANDARDIZED_LAYER).set_weights([scaler.mean, scaler.factor])
-        release.get_layer(OUTPUT_LAYER).set_weights([factor * kernel, factor * head.bias])
+        inference_model.get_layer(STANDARDIZED_LAYER).set_weights([scaler.mean, scaler.factor])
+        inference_model.get_layer(OUTPUT_LAYER).set_weights([factor * kernel, factor * head.bias])
 
     def logits(self, head: RidgeHead, images: np.ndarray) -> np.ndarray:
         return np.concatenate([head.logits(self._features[0, rows]) for rows in in_chunks(images)])
@@ -73,7 +73,7 @@ class SolvedHead:
         job, split, head = self._job, self._split, self.fit.without_holdout
         assert head is not None
         self._install(head, _SOFTENING)
-        if not job.network.learner_inputs:
+        if not job.network.train_model_inputs:
             tried = {change for view in self._features.embeddings.views for change in view}
             harmful = tried - set(self.changes(head))
             recipe = job.recipe.model_copy(update=dict.fromkeys(harmful, False))
@@ -82,7 +82,7 @@ class SolvedHead:
         def samples(
             images: np.ndarray, targets: np.ndarray, views: tuple[int, ...]
         ) -> FeatureSamples:
-            read = self._features.embeddings.learner_inputs
+            read = self._features.embeddings.train_model_inputs
             classes = len(job.data.classes)
             return FeatureSamples(
                 targets, classes, len(views), lambda i, v: read(int(images[i]), views[v])

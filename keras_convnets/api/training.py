@@ -23,8 +23,8 @@ from keras_convnets.runs.record import SCORES_FILE, SPLIT_FILE
 from keras_convnets.runs.scores import RunScores
 from keras_convnets.runtime.replicas import Replicas, choose_strategy
 from keras_convnets.training.announcing import announce_data, announce_network
+from keras_convnets.training.fine_tuning import Fitting
 from keras_convnets.training.finishing import finish
-from keras_convnets.training.fitting import Fitting
 from keras_convnets.training.job import Job, Outcome, prepare
 from keras_convnets.training.mobile import Shrinking
 from keras_convnets.training.sgd.batches import require_even_batches
@@ -130,7 +130,7 @@ def _run(
         split, outcome = fitting.run(split or (shrinking.split if recipe.max_mb else None))
         if recipe.max_mb and not len(job.data.validation):
             outcome = shrinking.with_honest_estimate(outcome)
-        model, is_complete = job.network.release, fitting.is_complete
+        model, is_complete = job.network.inference_model, fitting.is_complete
     if replicas.is_chief:
         outcome.scores.save(folder.path / SCORES_FILE)
         result = finish(job, folder, split, outcome, model, is_saved)

@@ -15,6 +15,7 @@ from keras_convnets.heads.calibration import cross_entropy, fit_temperature, ima
 from keras_convnets.models.model_files import RUN_MODEL_FILE, read_keras_model
 from keras_convnets.runs.folder import RunFolder
 from keras_convnets.runs.record import CHECKPOINT_FILE, FINE_TUNED_FILE
+from keras_convnets.training.holdout import folded_split, held_out_split
 from keras_convnets.training.job import Job, Outcome
 from keras_convnets.training.sgd import schedule
 from keras_convnets.training.sgd.fit import stepped_outcome, stepped_parts
@@ -22,8 +23,7 @@ from keras_convnets.training.sgd.loop import Diverged, Loop
 from keras_convnets.training.sgd.samples import Parts
 from keras_convnets.training.sgd.saver import LoopFiles
 from keras_convnets.training.sgd.validation import measure
-from keras_convnets.training.solved import SolvedHead, embed
-from keras_convnets.training.splits import folded_split, held_out_split
+from keras_convnets.training.solving import SolvedHead, embed
 
 Callbacks = Sequence[keras.callbacks.Callback]
 
@@ -32,7 +32,7 @@ _LEAST_MISTAKES = 15
 
 
 class Fitting:
-    """After `run`, `job.network.release` has the weights that the outcome describes."""
+    """After `run`, `job.network.inference_model` has the weights that the outcome describes."""
 
     def __init__(self, job: Job, folder: RunFolder, callbacks: Callbacks) -> None:
         self._job, self._folder, self._callbacks = job, folder, callbacks
@@ -43,7 +43,7 @@ class Fitting:
         job = self._job
         if not job.recipe.solves_head:
             split = self._keep(split or held_out_split(job.data, job.recipe, job.inherited))
-            _ = job.network.learner  # first, so that dropout's seeds are those of format 1
+            _ = job.network.train_model  # first, so that dropout's seeds are those of format 1
             parts = stepped_parts(job, split)
             loop, title = self._step(parts, self._folder.path / RUN_MODEL_FILE)
             return split, stepped_outcome(job, split, parts, loop.validator, title)
