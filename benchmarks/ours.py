@@ -16,8 +16,8 @@ from keras_convnets.models.pretrained.catalog import imagenet_classes
 from keras_convnets.models.registry import BUILDERS
 from keras_convnets.recipes.loading import load_recipe
 from keras_convnets.runtime.replicas import Replicas, choose_strategy
+from keras_convnets.training.framing import frame
 from keras_convnets.training.holdout import held_out_split
-from keras_convnets.training.job import prepare
 from keras_convnets.training.network import Network
 from keras_convnets.training.sgd.batches import epoch_batches
 from keras_convnets.training.sgd.objective import Batch, Objective
@@ -61,7 +61,7 @@ def dense(files: list[str], precision: str) -> Work:
 
 def augmented_input(folder: str) -> Work:
     recipe, replicas = load_recipe("googlenet-paper"), Replicas(choose_strategy())
-    data, epochs = prepare(open_data(folder), recipe), itertools.count()
+    (data, _), epochs = frame(open_data(folder), recipe), itertools.count()
     samples = ImageSamples(data.train, len(data.classes), recipe)
 
     def epoch() -> float:
@@ -81,4 +81,4 @@ def export(network: str, path: str, int8_on: str | None = None) -> None:
 
 def prepare_files(folder: str) -> None:
     recipe = load_recipe("small-images")
-    held_out_split(prepare(open_data(folder), recipe), recipe, np.empty(0, np.uint64))
+    held_out_split(*frame(open_data(folder), recipe))

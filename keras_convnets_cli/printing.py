@@ -92,7 +92,7 @@ def run(folder: Path) -> None:
     if "images" in result:
         _line(f"{result['model']}: scored on {_counted(result)} from {result['data']}")
         _scores(result)
-    for sentence in result["notes"] + result["thresholds"]:
+    for sentence in result["remarks"] + result["thresholds"]:
         _line(sentence)
     if "images" in result:
         _line(f"Report: {folder / REPORT_FILE}")

@@ -16,7 +16,7 @@ from PIL import Image
 
 from keras_convnets.data.sources.opening import open_data
 from keras_convnets.recipes.loading import load_recipe
-from keras_convnets.training.job import prepare
+from keras_convnets.training.framing import frame
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -104,7 +104,7 @@ def write_shapes(folder, per_class, seed, classes=CLASSES, size=None):
 
 
 def prepared(data, validation=None, **settings):
-    return prepare(open_data(data, validation), load_recipe("small-images", settings))
+    return frame(open_data(data, validation), load_recipe("small-images", settings))[0]
 
 
 def write_csv(path, rows):

@@ -10,8 +10,8 @@ from PIL import Image, ImageEnhance
 
 from keras_convnets.data.images import augmentation
 from keras_convnets.recipes.loading import load_recipe
-from keras_convnets.training.framing import random_view
 from keras_convnets.training.sgd.batches import epoch_order
+from keras_convnets.training.sgd.samples import random_view
 from tests.support import pattern
 
 PIXELS = pattern(40, 56)

@@ -16,7 +16,6 @@ from keras_convnets.core.specs import Classes
 from keras_convnets.deployment.saved_model_writer import encoded
 from keras_convnets.heads.calibration import fit_temperature
 from keras_convnets.models.description import output_spec
-from keras_convnets.training.fine_tuning import Fitting
 from tests.support import (
     CLASSES,
     answers,
@@ -97,7 +96,7 @@ def test_the_summary_is_no_list_of_embeddings(solved_run):
 def with_recall(solved_run, shapes, transfer, tmp_path_factory):
     folder = shutil.copytree(solved_run, tmp_path_factory.mktemp("recall") / "run")
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(Fitting, "run")  # nothing may be trained again
+        patch.delattr("keras_convnets.training.pipeline.embed")  # nothing may be trained again
         kc.train(shapes / "train", folder, recipe="linear-probe", **transfer, recall="top:0.9")
     return folder
 

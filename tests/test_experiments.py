@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-from keras_convnets.demo import CLASSES, fashion_sample
+from keras_convnets.demo import CLASS_NAMES, fashion_sample
 from keras_convnets.recipes.loading import load_recipe
 from tests.support import ROOT, load_script
 
@@ -60,7 +60,7 @@ def test_the_fashion_mnist_script(script, tmp_path, capsys):
         (tmp_path / f"{split}-images-idx3-ubyte.gz").write_bytes(
             gzip.compress(bytes(16) + images.tobytes())
         )
-        labels = bytes(map(CLASSES.index, names))
+        labels = bytes(map(CLASS_NAMES.split(",").index, names))
         (tmp_path / f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels))
     recipes = [load_recipe(path) for path in sorted((FOLDER / "recipes").iterdir())]
     (tmp_path / "toy.toml").write_text(

@@ -52,6 +52,11 @@ def test_mobile_shows_its_choices_keeps_its_limit_and_resumes(
         kc.GoogLeNet(weights=run, width=0.125)
 
 
+def test_a_search_under_mobile_keeps_to_its_limit(whole, shapes, tmp_path):
+    with pytest.raises(kc.UserError, match="Raise max_mb"):
+        kc.tune(shapes, tmp_path, recipe="mobile", weights=whole, image_size=48, max_mb=0.01)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"), [({"max_mb": 0.01}, "Raise max_mb"), ({"model": "vgg11"}, "GoogLeNet")]
 )

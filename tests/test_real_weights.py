@@ -14,7 +14,8 @@ from keras_convnets.recipes.loading import load_recipe
 from keras_convnets.runs.record import read_record
 from keras_convnets.runtime.replicas import Replicas, choose_strategy
 from keras_convnets.training import mobile
-from keras_convnets.training.job import Job, prepare
+from keras_convnets.training.framing import frame
+from keras_convnets.training.network import Network, outputs_for
 from tests.support import answers, onnx_session, probabilities
 
 pytestmark = pytest.mark.slow
@@ -157,6 +158,7 @@ def test_the_mobile_model_is_as_small_as_it_says(shared, googlenet_weights, tmp_
     settings = {"weights": googlenet_weights, "model": "googlenet-4c", "image_size": 96, "views": 1}
     kc.train(data, tmp_path, recipe="linear-probe", **settings)
     recipe = load_recipe("linear-probe", settings).for_this_machine()
-    job = Job.start(recipe, prepare(open_data(data), recipe), Replicas(choose_strategy()))
+    framed, recipe = frame(open_data(data), recipe)
+    network = Network(recipe, outputs_for(framed), framed.spec, Replicas(choose_strategy()))
     size = kc.export(tmp_path, tmp_path / "m.tflite", quantize="int8").bytes / 1e6
-    assert size < mobile.int8_megabytes(job.network) < min(3, size + 0.15)
+    assert size < mobile.int8_megabytes(network) < min(3, size + 0.15)

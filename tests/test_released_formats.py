@@ -54,14 +54,10 @@ def test_a_run_resumes_from_its_own_recipe(released):
     assert kc.evaluate("run", DATA).images == 11
 
 
-@pytest.mark.parametrize(
-    ("name", "recipe"), [("interrupted", None), ("interrupted-probe", "linear-probe")]
-)
-def test_an_interrupted_run_ends_as_it_would_have_under_the_command_that_made_it(
-    name, recipe, released
-):
+@pytest.mark.parametrize("name", ["interrupted", "interrupted-probe"])
+def test_an_interrupted_run_ends_as_it_would_have_under_its_stored_recipe(name, released):
     for _ in range(2):  # the second time, the folder is in today's format
-        model = kc.train(DATA, name, recipe=recipe, **INTERRUPTED)
+        model = kc.train(DATA, name, **INTERRUPTED)
         for row, expected in zip(
             history_of(released / name), LATER["histories"][name], strict=True
         ):

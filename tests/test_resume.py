@@ -1,12 +1,14 @@
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import signal
 import socket
 import subprocess
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import filelock
@@ -188,7 +190,7 @@ def test_kill_9_at_random_moments_and_during_saves(shapes, tmp_path):
 def start_workers():
     started = []
 
-    def start(command):
+    def start(command, caches=(None, None)):
         with (
             socket.create_server(("127.0.0.1", 0)) as a,
             socket.create_server(("127.0.0.1", 0)) as b,
@@ -196,10 +198,11 @@ def start_workers():
             cluster = {"worker": [f"127.0.0.1:{s.getsockname()[1]}" for s in (a, b)]}
         for index in range(2):
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+            own = {"KERAS_CONVNETS_CACHE": str(caches[index])} if caches[index] else {}
             started.append(
                 subprocess.Popen(
                     command,
-                    env={**os.environ, "TF_CONFIG": config},
+                    env={**os.environ, "TF_CONFIG": config, **own},
                     stderr=subprocess.PIPE,
                     text=True,
                 )
@@ -213,15 +216,15 @@ def start_workers():
 
 
 def finish(workers):
-    for worker in workers:
-        errors = worker.communicate(timeout=400)[1]
-        assert worker.returncode == 0, errors
+    errors = [worker.communicate(timeout=400)[1] for worker in workers]
+    assert [worker.returncode for worker in workers] == [0, 0], errors
+    return errors
 
 
 @pytest.mark.slow
 def test_two_workers_equal_one_device(shapes, tmp_path, start_workers):
     settings, one, two = (
-        {**EXACT, "model": "googlenet-bn-4a", "epochs": 1},
+        {**EXACT, "model": "googlenet-bn", "epochs": 1},
         tmp_path / "1",
         tmp_path / "2",
     )
@@ -235,12 +238,38 @@ def test_two_workers_equal_one_device(shapes, tmp_path, start_workers):
 
 @pytest.mark.slow
 def test_two_workers_solve_and_fine_tune_as_one_device_does(
-    shapes, transfer, tmp_path, start_workers
+    shapes, transfer, tmp_path, start_workers, monkeypatch
 ):
     settings = {**transfer, "recipe": "transfer", "epochs": 1, "dropout": 0}
-    finish(start_workers(train_command(shapes, tmp_path / "2", **settings)))
+    caches = tmp_path / "cold", tmp_path / "warm"
+    monkeypatch.setenv("KERAS_CONVNETS_CACHE", str(caches[1]))
     kc.train(shapes, tmp_path / "1", **{**TINY, **settings})
+    for file in sorted(caches[1].glob("embeddings/*/*"))[:20]:
+        file.unlink()
+    errors = finish(start_workers(train_command(shapes, tmp_path / "2", **settings), caches))
+    assert 0 < int(re.search(r"Embedding (\d+) views", errors[0])[1]) <= 20
     assert history_of(tmp_path / "2")[0] == pytest.approx(history_of(tmp_path / "1")[0], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_sigterm_ends_workers_that_are_embedding(shapes, transfer, tmp_path, start_workers):
+    settings = {**transfer, "recipe": "transfer", "views": 500, "embedding_cache_gb": 0}
+    workers = start_workers(train_command(shapes, tmp_path, **settings))
+    assert any("Embedding" in line for line in workers[0].stderr)
+    for worker in workers:
+        worker.terminate()
+    assert [worker.wait(60) for worker in workers] == [-signal.SIGTERM] * 2
+
+
+def test_a_history_that_another_program_holds_does_not_end_the_run(shapes, tmp_path, monkeypatch):
+    def replace(draft, target, replace=Path.replace):
+        if Path(target).name == "history.csv":
+            raise PermissionError  # as on Windows, while Excel has it open
+        return replace(draft, target)
+
+    monkeypatch.setattr(Path, "replace", replace)
+    kc.train(shapes, tmp_path, **{**TINY, "epochs": 1})
+    assert (tmp_path / "report.html").exists()
 
 
 @pytest.mark.slow

@@ -15,8 +15,8 @@ from keras_convnets.models.description import image_spec
 from keras_convnets.models.layers.dropout import ReplicaDropout
 from keras_convnets.recipes.loading import load_recipe
 from keras_convnets.runtime.replicas import Replicas, choose_strategy
-from keras_convnets.training.job import Job, prepare
-from keras_convnets.training.network import Network
+from keras_convnets.training.framing import frame
+from keras_convnets.training.network import Network, outputs_for
 from keras_convnets.training.sgd.batches import epoch_batches
 from keras_convnets.training.sgd.objective import Batch, Objective
 from keras_convnets.training.sgd.samples import FeatureSamples, ImageSamples
@@ -42,7 +42,7 @@ def stepper_for(devices=1, **settings):
         Replicas(choose_strategy(devices)),
     )
     outputs, spec = OutputSpec(Classes.named(CLASSES)), ImageSpec().for_input(32, 32)
-    model = Network(recipe, outputs, spec, replicas).learner
+    model = Network(recipe, outputs, spec, replicas).train_model
     objective = Objective(outputs.kind, recipe.label_smoothing)
     return Stepper(model, objective, recipe, replicas), model, recipe, replicas
 
@@ -281,10 +281,11 @@ def test_a_batch_that_does_not_divide_is_refused_before_anything_is_written(shap
 def test_the_model_records_the_scales_it_was_trained_at(shapes):
     recipe = load_recipe("vgg-paper", {"image_size": 32, "scale": [36, 72]})
     recipe = recipe.with_settings({"width": 0.125, "precision": "float32"})
-    job = Job.start(recipe, prepare(open_data(shapes), recipe), Replicas(choose_strategy()))
-    spec = image_spec(job.network.inference_model)
+    data, recipe = frame(open_data(shapes), recipe)
+    network = Network(recipe, outputs_for(data), data.spec, Replicas(choose_strategy()))
+    spec = image_spec(network.inference_model)
     assert (spec.train_scales, spec.resize) == ((36, 72), 54)
-    assert ImageSamples(job.data.train, 3, job.recipe).get(0, Random(0)).shape == (32, 32, 3)
+    assert ImageSamples(data.train, 3, recipe).get(0, Random(0)).shape == (32, 32, 3)
 
 
 @pytest.mark.parametrize("crop", ["whole", "center", "shift", "inception", "scale"])
@@ -292,7 +293,7 @@ def test_every_crop_gives_an_oblong_input_that_was_asked_for(crop, shapes):
     recipe = load_recipe(
         "scratch", {"image_size": [32, 64], "crop": crop, "turn": True, "zoom": True}
     )
-    samples = ImageSamples(prepare(open_data(shapes), recipe).train, 3, recipe)
+    samples = ImageSamples(frame(open_data(shapes), recipe)[0].train, 3, recipe)
     assert {samples.get(0, rng).shape for rng in (None, *map(Random, range(8)))} == {(32, 64, 3)}
 
 

@@ -12,8 +12,8 @@ from PIL import Image
 
 import keras_convnets as kc
 from keras_convnets.data.images.geometry import shape_for
-from keras_convnets.features import embedding
 from keras_convnets.features.cache import EmbeddingCache
+from keras_convnets.features.views import ViewPlan
 from keras_convnets.heads import ridge
 from keras_convnets.inference.protocols import PROTOCOLS
 from keras_convnets.models.description import image_spec
@@ -148,11 +148,9 @@ def test_fine_tuning_that_does_harm_leaves_exactly_the_solved_model(
 def embedded(tmp_path, monkeypatch):
     """With an empty cache, the list of the views that go through the network."""
     monkeypatch.setenv("KERAS_CONVNETS_CACHE", str(tmp_path / "cache"))
-    views, computed = [], embedding.Embeddings._computed
+    views, pixels = [], ViewPlan.pixels
     monkeypatch.setattr(
-        embedding.Embeddings,
-        "_computed",
-        lambda self, items: views.extend(items) or computed(self, items),
+        ViewPlan, "pixels", lambda *given: views.append(given[1:3]) or pixels(*given)
     )
     return views
 
@@ -165,10 +163,11 @@ def test_an_interrupted_run_resumes_exactly_and_without_repeating_the_pass(
     )
     with pytest.raises(KeyboardInterrupt):
         kc.train(shapes, tmp_path / "broken", **transfer, epochs=2, callbacks=[stop])
-    assert len(embedded) == 48 * 4 + 21
+    assert len(set(embedded)) == 48 * 4 + 21
+    embedded.clear()
     for name in ("broken", "unbroken"):
         kc.train(shapes, tmp_path / name, **transfer, epochs=2)
-    assert len(embedded) == 48 * 4 + 21
+    assert not embedded
     assert history_of(tmp_path / "broken") == history_of(tmp_path / "unbroken")
 
 
@@ -184,7 +183,7 @@ def test_only_new_images_are_embedded_unless_the_weights_or_the_geometry_change(
             views=2,
             **{**transfer, **changes},
         )
-        return len(embedded) / 2
+        return len(set(embedded)) / 2
 
     assert views_for("first") == 48
     (copy / "train/top").rename(copy / "train/renamed")
@@ -210,6 +209,16 @@ def test_the_cache_keeps_to_its_limit_evicts_the_oldest_and_ignores_damage(tmp_p
     for path in tmp_path.glob("embeddings/*/*"):
         path.write_bytes(b"x" + path.read_bytes()[1:])
     assert cache.get("a", shape, dtype) is None
+
+
+def test_a_failed_write_to_the_cache_leaves_nothing(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setenv("KERAS_CONVNETS_CACHE", str(tmp_path))
+    monkeypatch.setattr("pathlib.Path.replace", refuse)
+    EmbeddingCache(limit_gb=1).put("a", np.zeros(3))
+    assert not list(tmp_path.glob("embeddings/*/*"))
 
 
 def test_many_classes_of_five_images_and_a_class_of_one(transfer, tmp_path, monkeypatch):

@@ -55,18 +55,18 @@ def check(
     if report:
         pages.require_own_page(report)
 
-    found, usable = check_data(dataset)
+    result, usable = check_data(dataset)
     if recipe:
         suspects, outliers = check_labels(dataset, usable, recipe)
-        found = replace(found, suspects=suspects, outliers=outliers)
+        result = replace(result, suspects=suspects, outliers=outliers)
     if csv:
         with writing_csv(csv, _HEADINGS) as write:
-            for suspect in found.suspects or ():
+            for suspect in result.suspects or ():
                 write(astuple(replace(suspect, confidence=round(suspect.confidence, 6))))
     if report:
         examples = {image.example.name: image.example for image in usable}
-        white_level = found.white_level or FULL_16_BIT
+        white_level = result.white_level or FULL_16_BIT
         pages.write_page(
-            report, "check.html", white_level, check=found, title=dataset.title, examples=examples
+            report, "check.html", white_level, check=result, title=dataset.title, examples=examples
         )
-    return found
+    return result

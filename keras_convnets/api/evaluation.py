@@ -3,13 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from keras_convnets.api.opening import (
-    Model,
-    Models,
-    as_list,
-    run_folder_of,
-)
-from keras_convnets.api.provenance import provenance_of
+from keras_convnets.api.opening import Model, Models, as_list, open_predictor, run_folder_of
 from keras_convnets.core.files import PathLike
 from keras_convnets.core.outputs import OutputSpec
 from keras_convnets.data.examples import DataSet, LabelHint
@@ -19,6 +13,11 @@ from keras_convnets.evaluation.report import Evaluation
 from keras_convnets.evaluation.scoring import score
 from keras_convnets.inference.ensemble import Ensemble
 from keras_convnets.runs.checkpoint import read_history
+from keras_convnets.runs.provenance import Provenance
+
+
+def provenance_of(model: Model) -> Provenance:
+    return Provenance.find(open_predictor(model), run_folder_of(model))
 
 
 def _data_for(data: Data, images: PathLike | None, models: Sequence[OutputSpec]) -> DataSet:

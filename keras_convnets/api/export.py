@@ -4,12 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from keras_convnets.api.opening import (
-    Models,
-    as_list,
-    load_model,
-)
-from keras_convnets.api.provenance import provenance_of
+from keras_convnets.api.evaluation import provenance_of
+from keras_convnets.api.opening import Models, as_list, load_model
 from keras_convnets.core.files import PathLike
 from keras_convnets.data.examples import TRAIN, DataSet, Example, LabelHint
 from keras_convnets.data.sources.folders import files_in, is_flat_folder

@@ -1,8 +1,7 @@
 """`train`: from data and a recipe to a run folder."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +10,13 @@ import tensorflow as tf
 
 from keras_convnets.core.errors import UserError
 from keras_convnets.core.files import PathLike
-from keras_convnets.data.examples import DataSet, LabelHint
+from keras_convnets.data.examples import LabelHint
 from keras_convnets.data.sources.opening import Data, open_data
-from keras_convnets.heads.thresholds import with_promises
-from keras_convnets.models.description import model_digest, output_spec
 from keras_convnets.models.model_files import read_keras_model
 from keras_convnets.recipes.loading import load_recipe
-from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runs.folder import RunFolder, require_outside
-from keras_convnets.runs.record import SCORES_FILE, SPLIT_FILE
-from keras_convnets.runs.scores import RunScores
 from keras_convnets.runtime.replicas import Replicas, choose_strategy
-from keras_convnets.training.announcing import announce_data, announce_network
-from keras_convnets.training.fine_tuning import Fitting
-from keras_convnets.training.finishing import finish
-from keras_convnets.training.job import Job, Outcome, prepare
-from keras_convnets.training.mobile import Shrinking
+from keras_convnets.training.pipeline import run_recipe
 from keras_convnets.training.sgd.batches import require_even_batches
 
 _CONNECTION_ERRORS = (
@@ -55,7 +45,8 @@ def train(
         data: A folder, a CSV file, a DataFrame, "tfds:NAME", (images, labels) or a
             `tf.data.Dataset`.
         output: The run folder.
-        recipe: A built-in recipe's name, or a TOML file. By default "transfer".
+        recipe: A built-in recipe's name, or a TOML file. By default "transfer", or the
+            recipe of the run that is being resumed.
         validation: Data of any of those kinds to report the score on. By default `data`'s own
             validation split, or else training images that the scoring model did not learn from.
         images: The folder of a table's images.
@@ -67,13 +58,13 @@ def train(
     # First, since TensorFlow cannot set up its devices once a weights file has been opened.
     replicas = Replicas(choose_strategy(devices, strategy))
     folder = RunFolder(Path(output))
-    chosen = load_recipe(recipe, settings, folder.format)
+    chosen = load_recipe(recipe, settings, folder.stored_recipe)
     require_even_batches(chosen, replicas.count)
     dataset = open_data(data, validation, images, LabelHint(chosen.multi_label))
     require_outside(folder.path, dataset)
-    with _explained_failures(replicas), folder.locked() if replicas.is_chief else nullcontext():
-        _run(dataset, folder.accept_recipe(chosen), folder, replicas, callbacks)
-        replicas.all_values(0)  # the other workers must not read before the chief has written
+    with _explained_failures(replicas), ExitStack() as stack:
+        replicas.on_chief(lambda: stack.enter_context(folder.locked()))
+        run_recipe(dataset, folder.accept_recipe(chosen), folder, replicas, callbacks)
     return read_keras_model(folder.path)
 
 
@@ -93,48 +84,3 @@ def _explained_failures(replicas: Replicas) -> Iterator[None]:
         raise UserError(
             f"Lost contact with a worker. Start them all again to resume.\nTensorFlow said: {cause}"
         ) from error
-
-
-def _run(
-    dataset: DataSet,
-    recipe: Recipe,
-    folder: RunFolder,
-    replicas: Replicas,
-    callbacks: Sequence[keras.callbacks.Callback],
-) -> None:
-    job = Job.start(recipe, prepare(dataset, recipe, folder.class_order), replicas, folder.run_id())
-    # A wrong name should not wait for the end.
-    with_promises(job.network.outputs, recipe.recall, recipe.normal)
-    record, shrinking = folder.record if folder.has_progress else {}, Shrinking(job, recipe)
-    if not record:
-        announce_data(job.data)
-    if recipe.max_mb:
-        job = shrinking.job_for(record.get("network") or shrinking.choose().settings)
-    split = folder.accept_job(job)
-    replicas.require_agreement(
-        f"{job.recipe.to_toml()}{job.data.identity()}", "recipes, precisions or data"
-    )
-
-    is_complete = is_saved = split is not None and record.get("complete_at") == job.recipe.epochs
-    if split is not None and is_saved:  # only the thresholds can have changed
-        model, result = read_keras_model(folder.path), record["result"]
-        scores = replace(RunScores.load(folder.path / SCORES_FILE), targets=job.data.train.targets)
-        outcome = Outcome(result["title"], output_spec(model), scores, result["notes"])
-    else:
-        announce_network(job)
-        if replicas.is_chief:
-            if split is not None:  # format 1 stored none, and its record is about to be replaced
-                split.save(folder.path / SPLIT_FILE)
-            folder.describe(recipe, job)
-        fitting = Fitting(job, folder, callbacks)
-        split, outcome = fitting.run(split or (shrinking.split if recipe.max_mb else None))
-        if recipe.max_mb and not len(job.data.validation):
-            outcome = shrinking.with_honest_estimate(outcome)
-        model, is_complete = job.network.inference_model, fitting.is_complete
-    if replicas.is_chief:
-        outcome.scores.save(folder.path / SCORES_FILE)
-        result = finish(job, folder, split, outcome, model, is_saved)
-        complete_at = job.recipe.epochs if is_complete else None
-        earned_by = model_digest(model)
-        folder.describe(recipe, job, complete_at=complete_at, model_digest=earned_by, result=result)
-        folder.keep_split(split)  # the folder may have moved

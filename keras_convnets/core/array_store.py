@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import threading
 import weakref
+from collections.abc import Hashable
 from typing import IO
 
 import numpy as np
@@ -15,7 +16,7 @@ GIGABYTE = 10**9
 
 
 class ArrayStore:
-    """Arrays under integer keys, for the life of this object.
+    """Arrays under any keys, for the life of this object.
 
     The file has no name, so it vanishes however the process ends and can never be stale.
     """
@@ -23,12 +24,12 @@ class ArrayStore:
     def __init__(self, memory_gb: float, disk_gb: float) -> None:
         self._memory_left = memory_gb * GIGABYTE
         self._disk_left = disk_gb * GIGABYTE
-        self._in_memory: dict[int, np.ndarray] = {}
-        self._on_disk: dict[int, tuple[int, tuple[int, ...], np.dtype]] = {}
+        self._in_memory: dict[Hashable, np.ndarray] = {}
+        self._on_disk: dict[Hashable, tuple[int, tuple[int, ...], np.dtype]] = {}
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
 
-    def put(self, key: int, array: np.ndarray) -> bool:
+    def put(self, key: Hashable, array: np.ndarray) -> bool:
         """Keep a copy if there is room, and say whether there was."""
         with self._lock:
             if array.nbytes <= self._memory_left:
@@ -41,21 +42,21 @@ class ArrayStore:
                 self._disk_left = 0
                 return False
 
-    def add(self, key: int, array: np.ndarray, what: str) -> None:
+    def add(self, key: Hashable, array: np.ndarray, what: str = "The features") -> None:
         """Keep a copy of something that cannot be made again."""
         if not self.put(key, array):
             raise UserError(
-                f"{what} does not fit in half the free space of {cache_folder()}. "
+                f"{what} would not fit in half the free space of {cache_folder()}. "
                 "Set KERAS_CONVNETS_CACHE to a larger disk."
             )
 
-    def __getitem__(self, key: int) -> np.ndarray:
+    def __getitem__(self, key: Hashable) -> np.ndarray:
         array = self.get(key)
         if array is None:
             raise KeyError(key)
         return array
 
-    def _spill(self, key: int, array: np.ndarray) -> bool:
+    def _spill(self, key: Hashable, array: np.ndarray) -> bool:
         if self._file is None and self._disk_left:
             folder = cache_folder()
             folder.mkdir(parents=True, exist_ok=True)
@@ -71,7 +72,7 @@ class ArrayStore:
         self._on_disk[key] = offset, array.shape, array.dtype
         return True
 
-    def get(self, key: int) -> np.ndarray | None:
+    def get(self, key: Hashable) -> np.ndarray | None:
         if self._file is None or key not in self._on_disk:
             return self._in_memory.get(key)
         offset, shape, dtype = self._on_disk[key]

@@ -68,12 +68,12 @@ def find_classes(labels: Iterable[str], classes: Classes) -> dict[str, int]:
     matched = {}
     for label in sorted(set(labels)):
         key = class_key(label)
-        found = [exact[label]] if label in exact else by_name.get(key) or by_label.get(key, [])
-        if len(found) > 1:
-            options = some_of([classes.names[index] for index in found])
+        outputs = [exact[label]] if label in exact else by_name.get(key) or by_label.get(key, [])
+        if len(outputs) > 1:
+            options = some_of([classes.names[index] for index in outputs])
             raise UserError(f"Class {label!r} could be any of {options}. Name it as one of them.")
-        if found:
-            matched[label] = found[0]
+        if outputs:
+            matched[label] = outputs[0]
     return matched
 
 
@@ -102,15 +102,15 @@ def outputs_for(labels: Collection[str], dataset: DataSet, classes: Classes) -> 
     order = dataset.class_order or []
     if _are_positions(classes) and len(order) == len(classes) and not are_numbers(order):
         return {name: position for position, name in enumerate(order)}
-    found = find_classes(labels, classes)
+    outputs = find_classes(labels, classes)
     if dataset.bare_numbers and all(int(label) < len(classes) for label in labels):
-        for label, position in found.items():
+        for label, position in outputs.items():
             if position != int(label):
                 raise UserError(
                     f"The label {label} could be the class named {label!r}, or the class at that "
                     f"position, {classes.names[int(label)]!r}. Pass the names as strings."
                 )
-    return found
+    return outputs
 
 
 def targets_of(

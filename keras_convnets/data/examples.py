@@ -42,6 +42,9 @@ class Problem:
     def __str__(self) -> str:
         return f"{self.file}: {self.reason}"
 
+    def to_dict(self) -> dict[str, str]:
+        return {"file": self.file, "error": self.reason}
+
 
 @dataclass(frozen=True)
 class LabelHint:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_convnets.core.errors import UserError, some_of
+from keras_convnets.core.outputs import Kind
 from keras_convnets.core.specs import Classes, ImageSpec
 from keras_convnets.data.classes import (
     class_names_in,
@@ -67,6 +68,10 @@ class TrainingSet:
     def spec(self) -> ImageSpec:
         return self._cache.framing.spec
 
+    @property
+    def kind(self) -> Kind:
+        return Kind.SEVERAL_LABELS if self.dataset.several_labels else Kind.ONE_CLASS
+
     def _survey(self, examples: list[Example], first_position: int, what: str) -> list[Checked]:
         usable, problems = survey(examples, self._cache.reader(first_position))
         self.skipped += problems
@@ -121,14 +126,14 @@ def identity_of(classes: Classes, train: ImageSet, validation: ImageSet) -> dict
 
 
 def _classes(dataset: DataSet, images: Sequence[Checked], earlier: Sequence[str] | None) -> Classes:
-    found = class_names_in(image.example for image in images)
-    if len(found) < (1 if dataset.several_labels else 2):
+    names = class_names_in(image.example for image in images)
+    if len(names) < (1 if dataset.several_labels else 2):
         raise UserError(
-            f"Training needs two classes or more, but {dataset.title} has only {some_of(found)}. "
+            f"Training needs two classes or more, but {dataset.title} has only {some_of(names)}. "
             "If the class folders are inside that one, pass it instead."
         )
-    if earlier and outputs_for(found, dataset, Classes.named(earlier)).keys() >= set(found):
+    if earlier and outputs_for(names, dataset, Classes.named(earlier)).keys() >= set(names):
         return Classes.named(earlier)
     return Classes.named(
-        dataset.class_order or [unicodedata.normalize("NFC", name.strip()) for name in found]
+        dataset.class_order or [unicodedata.normalize("NFC", name.strip()) for name in names]
     )

@@ -16,18 +16,7 @@ from keras_convnets.evaluation.report import Evaluation
 from keras_convnets.inference.prediction import Prediction
 from keras_convnets.runs.record import REPORT_FILE
 
-CLASSES = (
-    "t-shirt",
-    "trouser",
-    "pullover",
-    "dress",
-    "coat",
-    "sandal",
-    "shirt",
-    "sneaker",
-    "bag",
-    "ankle boot",
-)
+CLASS_NAMES = "t-shirt,trouser,pullover,dress,coat,sandal,shirt,sneaker,bag,ankle boot"
 # So short a run gains nothing from augmentation or dropout.
 _SETTINGS = {
     "model": "googlenet-bn-4a",
@@ -62,7 +51,9 @@ def fashion_sample(split: str) -> tuple[np.ndarray, np.ndarray]:
         (resources.files(__package__) / "fashion_mnist.npz").open("rb") as file,
         np.load(file) as arrays,
     ):
-        return arrays[f"{split}_images"], np.array(CLASSES)[arrays[f"{split}_labels"]]
+        return arrays[f"{split}_images"], np.array(CLASS_NAMES.split(","))[
+            arrays[f"{split}_labels"]
+        ]
 
 
 def run_demo(folder: Path) -> Demo:

@@ -52,19 +52,19 @@ class Comparison:
 
     @classmethod
     def of(
-        cls, expected: np.ndarray, found: np.ndarray, truth: np.ndarray | None = None
+        cls, expected: np.ndarray, actual: np.ndarray, truth: np.ndarray | None = None
     ) -> "Comparison":
         """From (images, classes) probabilities. Without `truth`, the model's own stand for it."""
-        if found.shape != expected.shape or not np.isfinite(found).all():
+        if actual.shape != expected.shape or not np.isfinite(actual).all():
             raise UserError("The export gives NaN or a wrong shape, so it was not kept.")
-        rows, before, after = np.arange(len(found)), expected.argmax(1), found.argmax(1)
+        rows, before, after = np.arange(len(actual)), expected.argmax(1), actual.argmax(1)
         agreement = np.mean(expected[rows, after] >= (1 - _TIE) * expected.max(1))
         right = expected if truth is None else truth.astype(float)
         losses = right[rows, before] - right[rows, after]
         return cls(
-            len(found),
+            len(actual),
             float(agreement),
-            float(abs(found - expected).max()),
+            float(abs(actual - expected).max()),
             float(losses.mean()),
             float(losses.std() / np.sqrt(len(losses))),
         )
@@ -131,10 +131,10 @@ def compare(
         members = [KerasPredictor(model) for model in models]
         return _compare_encoded(exported, members, protocol, crops, sample.truth), RESIZED_TOLERANCE
     expected = _called_directly(models[0], crops, batch_size(exported.spec))
-    found = in_batches(exported.run, list(crops), exported.spec)
-    comparison = Comparison.of(expected, found.probabilities, sample.truth)
+    actual = in_batches(exported.run, list(crops), exported.spec)
+    comparison = Comparison.of(expected, actual.probabilities, sample.truth)
     if sample.out_of_fold is not None:
-        moved = _moved(sample.out_of_fold, expected, found.probabilities, exported.outputs.kind)
+        moved = _moved(sample.out_of_fold, expected, actual.probabilities, exported.outputs.kind)
         estimate = Comparison.of(sample.out_of_fold, moved, sample.truth)
         comparison = replace(estimate, max_difference=comparison.max_difference)
     return comparison, EXACT_TOLERANCE
@@ -152,14 +152,14 @@ def _moved(start: np.ndarray, before: np.ndarray, after: np.ndarray, kind: Kind)
 
 def check_decisions(exported: ExportPredictor, model: keras.Model, crops: np.ndarray) -> None:
     """The export must decide by its own scores as `predict` does, and see the same novelty."""
-    found = exported.raw_outputs(crops)
-    if "decision" in found:
+    actual = exported.raw_outputs(crops)
+    if "decision" in actual:
         decided = exported.outputs.decisions(*exported.run(crops))
-        if not np.array_equal(found["decision"], decided):
+        if not np.array_equal(actual["decision"], decided):
             raise UserError("The export's decisions do not follow its scores, so it was not kept.")
     if exported.judges_novelty and exported.precision == "float32":
         expected = KerasPredictor(model).run(crops).novelty
-        if not np.allclose(found["novelty"], expected, rtol=_NOVELTY_TOLERANCE):
+        if not np.allclose(actual["novelty"], expected, rtol=_NOVELTY_TOLERANCE):
             raise UserError("The export's novelty differs from the model's, so it was not kept.")
 
 
@@ -178,8 +178,8 @@ def _compare_encoded(
             raise result
         expected.append(result.probabilities[-1])
     requests = chunks(files, batch_size(exported.spec))
-    found = [exported.call("serving_default", request)["probabilities"] for request in requests]
-    return Comparison.of(np.array(expected), np.concatenate(found), truth)
+    actual = [exported.call("serving_default", request)["probabilities"] for request in requests]
+    return Comparison.of(np.array(expected), np.concatenate(actual), truth)
 
 
 def check_encoded_input(exported: SavedModelPredictor) -> None:

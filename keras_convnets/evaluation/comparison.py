@@ -33,6 +33,10 @@ class Change:
     before: str
     after: str
 
+    def to_dict(self) -> dict[str, str]:
+        file, label = self.example.name, self.example.label
+        return {"file": file, "label": label, "before": self.before, "after": self.after}
+
 
 @dataclass(frozen=True)
 class PairedResult:
@@ -51,6 +55,10 @@ class PairedResult:
     p_value: float  # of McNemar's exact test, over groups
     verdict: str
 
+    def to_dict(self) -> dict[str, Any]:
+        changes = {"fixed": self.fixed, "broken": self.broken}
+        return vars(self) | {key: [c.to_dict() for c in own] for key, own in changes.items()}
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -65,33 +73,12 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """What `compare --json` prints."""
-
-        def listed(changes: list[Change]) -> list[dict[str, str]]:
-            return [
-                {
-                    "file": c.example.name,
-                    "label": c.example.label,
-                    "before": c.before,
-                    "after": c.after,
-                }
-                for c in changes
-            ]
-
         return {
             "data": self.data,
             "images": self.images,
             "shared_images": self.shared_images,
-            "models": [
-                {
-                    **vars(m),
-                    "fixed": listed(m.fixed),
-                    "broken": listed(m.broken),
-                }
-                for m in self.models
-            ],
-            "skipped": [
-                {"file": problem.file, "error": problem.reason} for problem in self.skipped
-            ],
+            "models": [model.to_dict() for model in self.models],
+            "skipped": [problem.to_dict() for problem in self.skipped],
             "left_out": self.left_out,
             "notes": self.notes,
         }

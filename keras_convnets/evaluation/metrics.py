@@ -120,12 +120,6 @@ class ClassMetrics(NamedTuple):
     precision: float | None  # None if the class was never predicted
     recall: float | None  # None if it has no images
 
-    @property
-    def f1(self) -> float:
-        if not (self.precision and self.recall):
-            return 0.0
-        return 2 * self.precision * self.recall / (self.precision + self.recall)
-
 
 def per_class(targets: Targets, predicted: Targets, classes: int) -> list[ClassMetrics]:
     """For each class that occurs or was predicted. Both arrays have the same form."""
@@ -148,32 +142,19 @@ def mean_recall(targets: Targets, predicted: Targets) -> float:
     return float(np.mean(recalls or [0]))
 
 
-def precision_recall_curve(
-    is_true: np.ndarray, scores: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Precision and recall at each distinct score, from the highest down."""
-    order = np.argsort(-scores, kind="stable")
-    last_of_tie = np.flatnonzero(np.diff(scores[order], append=-np.inf))
-    found = np.cumsum(is_true[order])[last_of_tie]
-    return found / (last_of_tie + 1), found / found[-1]
-
-
 def mean_average_precision(truth: np.ndarray, scores: np.ndarray) -> float:
     """From two (images, labels) arrays, over the labels that occur."""
-    curves = (
-        precision_recall_curve(t, s) for t, s in zip(truth.T, scores.T, strict=True) if t.any()
-    )
-    areas = [precision @ np.diff(recall, prepend=0) for precision, recall in curves]
-    return float(np.mean(areas or [0]))
+    from sklearn.metrics import average_precision_score
+
+    occur = truth.any(0)
+    return float(average_precision_score(truth[:, occur], scores[:, occur])) if occur.any() else 0.0
 
 
 def area_under_roc(is_true: np.ndarray, scores: np.ndarray) -> float | None:
     """The chance that a true image scores above a false one. None without both."""
-    if is_true.all() or not is_true.any():
-        return None
-    false_scores = np.sort(scores[~is_true])
-    below = [np.searchsorted(false_scores, scores[is_true], side) for side in ("left", "right")]
-    return float(np.mean(below) / len(false_scores))
+    from sklearn.metrics import roc_auc_score
+
+    return float(roc_auc_score(is_true, scores)) if 0 < is_true.sum() < len(is_true) else None
 
 
 class Calibration(NamedTuple):

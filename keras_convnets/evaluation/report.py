@@ -8,7 +8,7 @@ import numpy as np
 from keras_convnets.core.files import PathLike
 from keras_convnets.data.classes import class_counts
 from keras_convnets.evaluation import pages
-from keras_convnets.evaluation.metrics import NOT_SURE, Calibration, precision_recall_curve
+from keras_convnets.evaluation.metrics import NOT_SURE, Calibration
 from keras_convnets.evaluation.results import Results
 
 _MATRIX_CLASSES = 20
@@ -21,6 +21,8 @@ class Evaluation(Results):
 
     def save(self, path: PathLike) -> None:
         """Write the report: one self-contained HTML page."""
+        from sklearn.metrics import precision_recall_curve
+
         from keras_convnets.evaluation import charts  # matplotlib is slow to import
 
         by_class, counts = self.per_class(), class_counts(self.labels)
@@ -31,7 +33,10 @@ class Evaluation(Results):
             points = precision_recall_curve(
                 self.labels == rarer, self.by_image.by_class()[:, rarer]
             )
-            curve = {"number": rarer, "chart": charts.precision_recall_chart(*points)}
+            curve = {
+                "number": rarer,
+                "chart": charts.precision_recall_chart(*(x[-2::-1] for x in points[:2])),
+            }
         pages.write_page(
             path,
             "report.html",

@@ -110,9 +110,11 @@ class Results:
             "unsure": float(answers.unsure.mean()),
         }
         if self.outputs.several_labels:
-            by_class = metrics.per_class(self.labels, predicted, len(self.classes))
+            from sklearn.metrics import f1_score
+
+            columns = [(t, p) for t, p in zip(self.labels.T, predicted.T, strict=True) if t.any()]
             figures["map"] = metrics.mean_average_precision(self.labels, answers.by_class())
-            figures["f1"] = float(np.mean([m.f1 for m in by_class if m.images] or [0]))
+            figures["f1"] = float(np.mean([f1_score(*column) for column in columns] or [0]))
         elif len(self.classes) == 2:
             figures["auc"] = metrics.area_under_roc(self.labels == 1, answers.by_class()[:, 1])
         return figures
@@ -139,9 +141,7 @@ class Results:
                 for number, images, precision, recall in self.per_class()
             ],
             "thresholds": [promise.to_dict() for promise in self.promises()],
-            "skipped": [
-                {"file": problem.file, "error": problem.reason} for problem in self.skipped
-            ],
+            "skipped": [problem.to_dict() for problem in self.skipped],
             "left_out": self.left_out,
             "notes": list(self.notes),
         }

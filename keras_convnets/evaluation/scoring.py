@@ -32,9 +32,9 @@ def _placeholders(outputs: OutputSpec, count: int) -> Answers:
     return row.rows(np.zeros(count, int))
 
 
-def _fill(answers: Answers, rows: np.ndarray | int, found: Answers) -> None:
-    for column, values in zip(answers, found, strict=True):
-        column[rows] = values
+def _fill(answers: Answers, rows: np.ndarray | int, values: Answers) -> None:
+    for column, own in zip(answers, values, strict=True):
+        column[rows] = own
 
 
 def run_ensemble(
@@ -49,9 +49,9 @@ def run_ensemble(
         if isinstance(result, ImageError):
             problems[index] = Problem(examples[index].name, str(result))
             continue
-        found = Answers.of(*result, outputs.several_labels)
+        by_member = Answers.of(*result, outputs.several_labels)
         for row, own in enumerate(answers):
-            _fill(own, index, Answers(*(values[row] for values in found)))
+            _fill(own, index, Answers(*(values[row] for values in by_member)))
     count = max(1, len(examples) - len(problems))
     model_scores = [
         ModelScores(
@@ -141,10 +141,7 @@ def leave_out_unknown_classes(selection: Selection, known: np.ndarray) -> None:
 
 
 def score(
-    models: Sequence[Provenance],
-    ensembles: Sequence[Ensemble],
-    dataset: DataSet,
-    split: str | None,
+    models: Sequence[Provenance], ensembles: Sequence[Ensemble], dataset: DataSet, split: str | None
 ) -> Evaluation:
     """The ensembles are those same models under different protocols."""
     first, outputs = models[0].predictor, ensembles[0].outputs

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-import tempfile
+import secrets
 import time
 import zlib
 from contextlib import suppress
@@ -12,6 +12,7 @@ import numpy as np
 
 from keras_convnets.core.array_store import GIGABYTE
 from keras_convnets.core.files import cache_folder
+from keras_convnets.core.specs import FORMAT_VERSION
 
 _CHECKSUM_BYTES = 4
 
@@ -23,14 +24,16 @@ class EmbeddingCache:
     file that is damaged or has vanished is a miss, and a full disk only ends the keeping.
     """
 
-    def __init__(self, limit_gb: float) -> None:
+    def __init__(self, limit_gb: float, source: str = "") -> None:
+        """`source` names what all the arrays come from, such as the weights and the geometry."""
+        self._source = f"{FORMAT_VERSION} {source}"
         self._folder, self._limit = cache_folder() / "embeddings", limit_gb * GIGABYTE
         self._started = time.time_ns()
         self._oldest_last: list[tuple[int, int, str]] | None = None  # time of use, size and path
         self._size = 0
 
     def _path(self, key: str) -> Path:
-        name = hashlib.sha256(key.encode()).hexdigest()[:32]
+        name = hashlib.sha256(f"{self._source} {key}".encode()).hexdigest()[:32]
         return self._folder / name[:2] / name[2:]
 
     def get(self, key: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray | None:
@@ -50,9 +53,12 @@ class EmbeddingCache:
             if self._limit and self._make_room(len(values) + _CHECKSUM_BYTES):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 # A draft that a kill leaves behind ages, and is evicted like any other file.
-                with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-                    draft.write(values + _checksum(values))
-                Path(draft.name).replace(path)
+                draft = path.with_suffix(f".{secrets.token_hex(4)}")
+                try:
+                    draft.write_bytes(values + _checksum(values))
+                    draft.replace(path)
+                finally:
+                    draft.unlink(missing_ok=True)
 
     def _make_room(self, size: int) -> bool:
         if self._oldest_last is None:

@@ -1,149 +1,118 @@
-"""The one pass of a pretrained network over the images, for a head on every stage."""
+"""The one pass of a frozen network over the images. What is in the cache is not computed again."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import accumulate
-from random import Random
+from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from keras_convnets.core.array_store import ArrayStore
 from keras_convnets.core.console import note
-from keras_convnets.core.specs import FORMAT_VERSION
-from keras_convnets.data.images.image_set import ImageSet
+from keras_convnets.core.parallel import chunks
+from keras_convnets.data.images.image_set import PixelCache
+from keras_convnets.data.images.survey import Checked
+from keras_convnets.features.blocks import Block
 from keras_convnets.features.cache import EmbeddingCache
-from keras_convnets.models import stage_head
-from keras_convnets.models.description import image_spec
-from keras_convnets.recipes.schema import Recipe
+from keras_convnets.features.views import ViewPlan
+from keras_convnets.runtime.batching import FROZEN_BATCH, Forward, outputs_in_order
 from keras_convnets.runtime.replicas import Replicas
-from keras_convnets.training.framing import View, fixed_view, fixed_views
-from keras_convnets.training.network import Network
-from keras_convnets.training.sgd.samples import Inputs, outputs_in_order
 
-_POOLED = "pooled"
-_FEATURE_TYPE = np.dtype(np.float16)  # the features are at most 1
+_SHARED_AT_ONCE = 64  # views, between workers
 
 
-class Embeddings:
-    """The pooled features of each training image's fixed views, and of each validation image.
+class ImageView(NamedTuple):
+    image: Checked
+    view: int  # its number in the plan
 
-    Images are numbered through both sets, training first. If later stages are to be fine-tuned,
-    the map that they start from is kept too.
-    """
 
-    def __init__(
-        self,
-        network: Network,
-        train: ImageSet,
-        validation: ImageSet,
-        recipe: Recipe,
-        replicas: Replicas,
-    ) -> None:
-        self.views: list[View] = fixed_views(recipe)
-        self._network, self._recipe, self._replicas = network, recipe, replicas
-        self._images, self._pixels = [*train.images, *validation.images], train.cache
-        self._store = ArrayStore(recipe.feature_memory_gb, math.inf)
+class FeatureStore:
+    """Each block of each embedded view, in memory up to a budget and then on disk."""
 
-        names = list(stage_head.pool_names(network.architecture))
-        widths = [self._shape_of(name)[0] for name in names]
-        ends = zip(names, widths, accumulate(widths), strict=True)
-        self.columns = {name: slice(end - width, end) for name, width, end in ends}  # by pool
-        # What is kept of each view, with its shape and type.
-        self._kept: dict[str, tuple[tuple[int, ...], np.dtype]] = {
-            _POOLED: ((sum(widths),), _FEATURE_TYPE)
-        }
-        for cut in network.train_model_inputs[:1]:
-            self._kept[cut] = (
-                self._shape_of(cut),
-                np.dtype(tf.as_dtype(recipe.precision).as_numpy_dtype),
-            )
+    def __init__(self, blocks: dict[str, Block], plan: ViewPlan, memory_gb: float) -> None:
+        self.blocks, self.plan, self._arrays = blocks, plan, ArrayStore(memory_gb, math.inf)
 
-        wanted = [(image, view) for image in range(len(train)) for view in range(len(self.views))]
-        self._fill(wanted + [(len(train) + image, 0) for image in range(len(validation))])
+    def add(self, block: str, item: ImageView, array: np.ndarray) -> None:
+        self._arrays.add((block, item.image.position, item.view), array)
 
-    def _shape_of(self, layer: str) -> tuple[int, ...]:
-        return self._network.inference_model.get_layer(layer).output.shape[1:]
+    def get(self, block: str, item: ImageView) -> np.ndarray:
+        return self._arrays[block, item.image.position, item.view]
 
-    def _place(self, image: int, view: int, name: str) -> int:
-        return 2 * (image * len(self.views) + view) + (0 if name == _POOLED else 1)
+    def layers(self, item: ImageView) -> dict[str, np.ndarray]:
+        """The view's features by layer."""
+        arrays: dict[str, np.ndarray] = {}
+        for name, block in self.blocks.items():
+            ends = np.cumsum([shape[-1] for shape in block.layers.values()])
+            arrays |= zip(block.layers, np.split(self.get(name, item), ends[:-1], -1), strict=True)
+        return arrays
 
-    def pooled(self, view: int, images: Sequence[int] | np.ndarray, first: int = 0) -> np.ndarray:
-        """(images, features) in float32, from the feature `first` on."""
-        rows = np.empty((len(images), self._kept[_POOLED][0][0] - first), np.float32)
+    def rows(self, blocks: Sequence[str], view: int, images: Sequence[Checked]) -> np.ndarray:
+        """(images, features) in float32, with these pooled blocks side by side."""
+        width = sum(self.blocks[name].shape[0] for name in blocks)
+        rows = np.empty((len(images), width), np.float32)
         for row, image in zip(rows, images, strict=True):
-            row[:] = self._store[self._place(int(image), view, _POOLED)][first:]
+            np.concatenate([self.get(name, ImageView(image, view)) for name in blocks], out=row)
         return rows
 
-    def train_model_inputs(self, image: int, view: int) -> Inputs:
-        cut, *pools = self._network.train_model_inputs
-        (pooled,) = self.pooled(view, [image])
-        return [
-            self._store[self._place(image, view, cut)],
-            *(pooled[self.columns[p]] for p in pools),
-        ]
 
-    def _view_name(self, image: int, view: int) -> str:
-        """The image's contents, and all that decides this view of it."""
-        name, recipe = self._images[image].digest.hex(), self._recipe
-        if not view:
-            return name
-        distortions = recipe.photometric, recipe.color_shift, recipe.erasing
-        return f"{name} {view} {sorted(self.views[view])} {recipe.seed} {distortions}"
+def fill_store(
+    store: FeatureStore,
+    items: Sequence[ImageView],
+    make_forward: Callable[[list[str]], Forward],
+    pixels: PixelCache,
+    cache: EmbeddingCache,
+    replicas: Replicas,
+) -> None:
+    """Take each view from this worker's cache, or from another worker's, or else embed it.
 
-    def _fill(self, wanted: list[tuple[int, int]]) -> None:
-        network, cache = self._network, EmbeddingCache(self._recipe.embedding_cache_gb)
-        model = (
-            FORMAT_VERSION,
-            network.fingerprint,
-            image_spec(network.inference_model),
-            self._recipe.precision,
-        )
-        context = repr((*model, self.columns))
+    `make_forward` gives the function for some layers' output. It is called only if needed.
+    """
 
-        def key(image: int, view: int, name: str) -> str:
-            own = self._images[image]
-            # An array's digest is of its bytes alone, which other shapes and types may share.
-            looks = f"{own.size} {own.thumbnail.hex()}" if own.example.fetch else ""
-            return f"{context} {name} {self._view_name(image, view)} {looks}"
+    def key(block: str, item: ImageView) -> str:
+        image = item.image
+        # An array's digest is of its bytes alone, which other shapes and types may share.
+        looks = f"{image.size} {image.thumbnail.hex()}" if image.example.fetch else ""
+        return f"{store.blocks[block].layers} {store.plan.name(image.digest, item.view)} {looks}"
 
-        missing = []
-        for item in wanted:
-            for name, (shape, dtype) in self._kept.items():
-                if (array := cache.get(key(*item, name), shape, dtype)) is None:
-                    missing.append(item)
-                    break
-                self._store.add(self._place(*item, name), array, "The frozen layers' output")
-        if not self._replicas.agree_on(repr(missing)):  # workers must run the same batches
-            missing = wanted
-        note(f"Embedding {len(missing):,} views; {len(wanted) - len(missing):,} were in the cache.")
-        for item, arrays in zip(missing, self._computed(missing), strict=True):
-            for name, array in arrays.items():
-                self._store.add(self._place(*item, name), array, "The frozen layers' output")
-                cache.put(key(*item, name), array)
+    def load(item: ImageView) -> bool:
+        arrays = {n: cache.get(key(n, item), b.shape, b.dtype) for n, b in store.blocks.items()}
+        cached = {name: array for name, array in arrays.items() if array is not None}
+        for name, array in cached.items():
+            store.add(name, item, array)
+        return len(cached) == len(arrays)
 
-    def _computed(self, items: list[tuple[int, int]]) -> Iterator[dict[str, np.ndarray]]:
-        if not items:
-            return
-        # An image's views follow each other, so it is decoded once.
-        decoded = lru_cache(2 * self._replicas.input_threads)(
-            lambda image: self._pixels.decoded(self._images[image])
-        )
+    def keep(block: str, part: Sequence[ImageView], arrays: np.ndarray) -> None:
+        for item, array in zip(part, arrays.astype(store.blocks[block].dtype), strict=True):
+            store.add(block, item, array)
+            cache.put(key(block, item), array)
 
-        def pixels(index: int) -> np.ndarray:
-            image, view = items[index]
-            rng = Random(self._view_name(image, view))
-            return fixed_view(*decoded(image), self.views[view], self._recipe, rng)
-
-        network, cuts = self._network, [name for name in self._kept if name != _POOLED]
-        forward = network.frozen_part([*self.columns, *cuts])
-        size = network.frozen_batch_size
-        for batch in outputs_in_order(
-            forward, pixels, len(items), size, self._replicas, "Embedding"
-        ):
-            batch[_POOLED] = np.hstack([batch[name] for name in self.columns])
-            typed = {name: batch[name].astype(dtype) for name, (_, dtype) in self._kept.items()}
-            yield from (
-                dict(zip(typed, rows, strict=True)) for rows in zip(*typed.values(), strict=True)
+    is_cached = np.array([load(item) for item in items], np.int32)
+    holders = replicas.gather(is_cached)  # (replicas, items)
+    for rows in chunks(np.flatnonzero(holders.min(0) < holders.max(0)).tolist(), _SHARED_AT_ONCE):
+        for name, block in store.blocks.items():
+            blank = np.zeros(block.shape, np.float32)
+            own = [store.get(name, items[row]) if is_cached[row] else blank for row in rows]
+            offered = replicas.gather(np.array(own, np.float32))
+            keep(
+                name,
+                [items[row] for row in rows],
+                offered[holders[:, rows].argmax(0), range(len(rows))],
             )
+
+    missing = [items[row] for row in np.flatnonzero(holders.max(0) == 0).tolist()]
+    note(f"Embedding {len(missing):,} views; {len(items) - len(missing):,} were in the cache.")
+    if not missing:
+        return
+    # An image's views follow each other, so it is decoded once.
+    decoded = lru_cache(2 * replicas.input_threads)(pixels.decoded)
+
+    def view_of(index: int) -> np.ndarray:
+        image, view = missing[index]
+        return store.plan.pixels(image.digest, view, *decoded(image))
+
+    forward = make_forward([layer for block in store.blocks.values() for layer in block.layers])
+    size = FROZEN_BATCH * replicas.count
+    batches = outputs_in_order(forward, view_of, len(missing), size, replicas, "Embedding")
+    for batch, part in zip(batches, chunks(missing, size), strict=True):
+        for name, block in store.blocks.items():
+            keep(name, part, np.concatenate([batch[layer] for layer in block.layers], -1))

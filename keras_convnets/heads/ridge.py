@@ -29,6 +29,10 @@ class Features(Protocol):
     def __getitem__(self, view_and_images: tuple[int, np.ndarray], /) -> np.ndarray: ...
 
 
+def fits_kernel(features: Features) -> bool:
+    return features.shape[0] * features.shape[1] <= MAX_KERNEL_ROWS
+
+
 def in_chunks(rows: np.ndarray) -> list[np.ndarray]:
     """At least one chunk, even of no rows."""
     return np.split(rows, range(_CHUNK_ROWS, len(rows), _CHUNK_ROWS))

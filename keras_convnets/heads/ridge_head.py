@@ -53,15 +53,15 @@ class RidgeHead(NamedTuple):
 
 class HeadFit(NamedTuple):
     head: RidgeHead  # from every image
-    without_holdout: RidgeHead | None
+    without_holdout: RidgeHead
     scored: np.ndarray  # (images,) a mask of those whose logits below mean something
     out_of_fold: np.ndarray  # (images, classes) logits under `head`'s settings, to choose by
     estimate: np.ndarray  # (images, classes) logits from nested folds, to report
 
 
-def fold_limit(views: int, images: int) -> int:
+def fold_limit(features: ridge.Features, wanted: int = 10) -> int:
     """The most folds that are worth their time. When streaming, each costs a factorisation."""
-    return 10 if views * images <= ridge.MAX_KERNEL_ROWS else 5
+    return wanted if ridge.fits_kernel(features) else 5
 
 
 def fit_ridge_head(
@@ -94,8 +94,9 @@ def fit_ridge_head(
     estimate = out_of_fold.copy()
     for number, held in enumerate(outer, 1):
         estimate[held] = search.logits(search.choose(number))[held]
-    second = None if holdout is None else search.head(search.choose(-1), ~holdout)
-    return HeadFit(search.head(settings, ~nothing), second, search.scored(0), out_of_fold, estimate)
+    head = search.head(settings, ~nothing)
+    second = head if holdout is None else search.head(search.choose(-1), ~holdout)
+    return HeadFit(head, second, search.scored(0), out_of_fold, estimate)
 
 
 class _Search:
@@ -114,8 +115,7 @@ class _Search:
         self._memorised, self._holdouts = memorised, holdouts
         self._truth = indicators(targets, options.classes)
         self._penalties = (options.penalty,) if options.penalty else _PENALTIES
-        fits = features.shape[0] * features.shape[1] <= ridge.MAX_KERNEL_ROWS
-        solver = ridge.KernelRidge if fits else ridge.StreamingRidge
+        solver = ridge.KernelRidge if ridge.fits_kernel(features) else ridge.StreamingRidge
         self._ridge = solver(features, self._truth.astype(np.float32), folds)
         self._scores: dict[tuple[ridge.Views, float], list[np.ndarray]] = {}
 

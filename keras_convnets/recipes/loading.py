@@ -8,10 +8,13 @@ from typing import Any
 
 from keras_convnets.core.errors import UserError, require_choice
 from keras_convnets.core.files import PathLike
-from keras_convnets.core.specs import FORMAT_VERSION, require_known_format
+from keras_convnets.core.specs import require_known_format
 from keras_convnets.models.pretrained.catalog import WEIGHT_SETS
 from keras_convnets.models.pretrained.loading import read_weights
 from keras_convnets.recipes.schema import (
+    DATA,
+    FROZEN,
+    LEARNING,
     PATH_HINT,
     Recipe,
     require_known_keys,
@@ -20,7 +23,7 @@ from keras_convnets.recipes.schema import (
 )
 
 DEFAULT_RECIPE = "transfer"
-# The default for a recipe file's base, for `tune`, and in format 1.
+# The default for a recipe file's base, and for `tune`.
 STEPPED_RECIPE = "finetune"
 
 _BUILT_IN = resources.files(__package__)
@@ -56,13 +59,17 @@ def read_toml(path: Path) -> dict[str, Any]:
 def load_recipe(
     recipe: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
-    run_format: int = FORMAT_VERSION,
+    stored: Path | None = None,
+    default: str = DEFAULT_RECIPE,
 ) -> Recipe:
     """A built-in recipe or a file, with `settings` laid over it.
 
-    `run_format` is that of the run to be resumed, so that names mean what they meant then.
+    Without a `recipe`, a run goes on under the one that it `stored`, whatever the `default` has
+    come to mean. Its promises and resources are for each command to state.
     """
-    recipe = recipe or (STEPPED_RECIPE if run_format == 1 else DEFAULT_RECIPE)
+    if stored and not recipe:
+        return _with_layers(load_recipe(stored).values_for(DATA, FROZEN, LEARNING), settings or {})
+    recipe = recipe or default
     own: dict[str, Any] = {"base": str(recipe)}
     if recipe not in built_in_recipes() and Path(recipe).is_file():
         if not (own := read_toml(Path(recipe))):
@@ -74,24 +81,25 @@ def load_recipe(
     if isinstance(version, int):
         require_known_format(version, str(recipe))
     base = own.pop("base", None if version else STEPPED_RECIPE)
-    values = {} if base is None else _built_in(base, run_format)
-    if 1 in (version, run_format):
-        values |= _FORMAT_1_SETTINGS
-    for layer in (own, dict(settings or {})):
+    values = {} if base is None else _built_in(base)
+    return _with_layers(values | (_FORMAT_1_SETTINGS if version == 1 else {}), own, settings or {})
+
+
+def _with_layers(values: dict[str, Any], *layers: Mapping[str, Any]) -> Recipe:
+    for layer in layers:
         if "epochs" in layer:  # a number of epochs that was asked for is not cut to fit `steps`
             values.pop("steps", None)
         values |= layer
-    if run_format > 1:
-        values |= _network_of(values.get("weights"), stated={*own, *(settings or ())})
+    stated = {key for layer in layers for key in layer}
+    if "weights" in stated:
+        values |= _network_of(values["weights"], stated)
     return validate(values)
 
 
-def _built_in(name: str, run_format: int) -> dict[str, Any]:
+def _built_in(name: str) -> dict[str, Any]:
     require_choice("recipe", name, built_in_recipes())
-    earlier = _BUILT_IN / f"format-{run_format}" / f"{name}.toml"
-    file = earlier if earlier.is_file() else _BUILT_IN / f"{name}.toml"
-    values = tomllib.loads(file.read_text("utf-8"))
-    return _built_in(values.pop("base"), run_format) | values if "base" in values else values
+    values = tomllib.loads((_BUILT_IN / f"{name}.toml").read_text("utf-8"))
+    return _built_in(values.pop("base")) | values if "base" in values else values
 
 
 def _network_of(weights: Any, stated: set[str]) -> dict[str, Any]:
@@ -100,8 +108,8 @@ def _network_of(weights: Any, stated: set[str]) -> dict[str, Any]:
     if networks := {r.network for r in WEIGHT_SETS if weights in (r.name, r.publisher)}:
         implied = {"model": networks.pop()} if len(networks) == 1 else {}
     elif not stated >= {"model", "width"} and (path := weights_path(weights)):
-        found = read_weights(path, str(weights)).network()
-        implied = {"model": found[0].name, "width": found[1]} if found else {}
+        network = read_weights(path, str(weights)).network()
+        implied = {"model": network[0].name, "width": network[1]} if network else {}
     return {key: value for key, value in implied.items() if key not in stated}
 
 

@@ -13,18 +13,19 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from keras_convnets.core.architectures import ARCHITECTURES
 from keras_convnets.core.errors import UserError, require_choice, suggest
 from keras_convnets.core.specs import FORMAT_VERSION, PAPER_CROP, PAPER_RESIZE
+from keras_convnets.data.images.augmentation import Distortions
 from keras_convnets.data.images.geometry import MAX_INPUT_SIDE
 from keras_convnets.runtime.hardware import fastest_precision
 
 NO_WEIGHTS = "none"
 PATH_HINT = " Write paths with / or in 'single quotes'."
 
-_LEAST_EPOCHS = 2
+_MIN_EPOCHS = 2
 # From this many images, `freeze = "auto"` trains the last two stages; then, all of them.
 _IMAGES_FOR_TWO_STAGES, _IMAGES_FOR_ALL_STAGES = 10_000, 50_000
 # Up to how many images `views = "auto"` takes a second, a third and a fourth view. Each gains
 # about a third of a point and costs a pass, which is far dearer through VGG.
-_MOST_IMAGES_FOR_MORE_VIEWS = {"googlenet": (3200, 2100, 1600), "vgg": (1200, 260, 200)}
+_MAX_IMAGES_FOR_MORE_VIEWS = {"googlenet": (3200, 2100, 1600), "vgg": (1200, 260, 200)}
 
 
 class Affects(Enum):
@@ -191,6 +192,10 @@ class Recipe(BaseModel):
         return size if isinstance(size, tuple) else (size, size)
 
     @property
+    def distortions(self) -> Distortions:
+        return Distortions(self.photometric, self.color_shift, self.erasing)
+
+    @property
     def pass_size(self) -> int:
         """The images that go through the network at once, over all replicas."""
         return self.batch_size // self.accumulate
@@ -214,18 +219,18 @@ class Recipe(BaseModel):
             return self
         return self.model_copy(update={"precision": fastest_precision()})
 
-    def sized_for(self, images: int) -> "Recipe":
-        """With `epochs`, `freeze` and `views` as they follow from the number of images."""
-        sized: dict[str, Any] = {}
+    def sized_for(self, images: int, shape: tuple[int, int] | None = None) -> "Recipe":
+        """With the input's `shape`, and `epochs`, `freeze` and `views` to suit so many images."""
+        sized: dict[str, Any] = {"image_size": shape or self.image_size}
         if self.steps:
             epochs = math.ceil(self.steps / math.ceil(images / self.batch_size))
-            sized["epochs"] = min(self.epochs, max(_LEAST_EPOCHS, epochs))
+            sized["epochs"] = min(self.epochs, max(_MIN_EPOCHS, epochs))
         if self.freeze == "auto":
             sized["freeze"] = "early" if images < _IMAGES_FOR_TWO_STAGES else "shallow"
             if images >= _IMAGES_FOR_ALL_STAGES:
                 sized["freeze"] = "none"
         if self.views == "auto":
-            limits = _MOST_IMAGES_FOR_MORE_VIEWS[ARCHITECTURES[self.model].family]
+            limits = _MAX_IMAGES_FOR_MORE_VIEWS[ARCHITECTURES[self.model].family]
             views = 1 + sum(images <= limit for limit in limits)
             sized["views"] = views if self.takes_steps else min(views, 2)
         return self.model_copy(update=sized)

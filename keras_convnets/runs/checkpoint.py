@@ -1,7 +1,7 @@
 """A run's whole state, in one file that is replaced atomically."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -17,12 +17,14 @@ from keras_convnets.core.files import replacing
 from keras_convnets.core.specs import FORMAT_VERSION, require_known_format
 from keras_convnets.runs.record import CHECKPOINT_FILE
 
+History = Sequence[dict[str, float]]  # a row for each epoch
+
 
 @dataclass
 class TrainState:
     """All that a run needs to continue, besides its variables."""
 
-    history: list[dict[str, float]] = field(default_factory=list)  # a row for each epoch
+    history: list[dict[str, float]] = field(default_factory=list)
     step: int = 0  # within the current epoch, as are the sums
     loss_sum: float = 0.0
     accuracy_sum: float = 0.0

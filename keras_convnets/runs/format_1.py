@@ -13,6 +13,8 @@ import numpy as np
 from keras_convnets.data.classes import class_key
 from keras_convnets.data.examples import Example
 from keras_convnets.data.images.survey import Checked
+from keras_convnets.data.splits import Role, Split
+from keras_convnets.data.training_set import TrainingSet
 
 
 def _ranks(examples: Sequence[Example], digests: Sequence[bytes], seed: int) -> list[str | None]:
@@ -26,10 +28,19 @@ def _ranks(examples: Sequence[Example], digests: Sequence[bytes], seed: int) -> 
     ]
 
 
-def plan(
+def split_of(data: TrainingSet, fraction: float, seed: int) -> Split:
+    """The split that a run of format 1 made, and did not store."""
+    train, digests = data.train, [image.digest for image in data.train.images]
+    roles = np.full(len(train), Role.TRAIN, np.uint8)
+    if not len(data.validation):
+        rule = _rule(train.examples, digests, fraction, seed)
+        roles[held_out(train.examples, digests, rule)] = Role.HELD_OUT
+    return Split(train.digests, np.arange(len(train)), roles, np.zeros(len(train), np.uint8))
+
+
+def _rule(
     examples: Sequence[Example], digests: Sequence[bytes], fraction: float, seed: int
 ) -> dict[str, Any]:
-    """The rule that a run of format 1 made for these images."""
     by_class = defaultdict(set)
     for example, rank in zip(examples, _ranks(examples, digests, seed), strict=True):
         if rank:

@@ -4,13 +4,17 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from keras_convnets.core.console import note
 from keras_convnets.core.files import write_text
-from keras_convnets.training.sgd.schedule import History
+from keras_convnets.runs.checkpoint import History
 
 
 def write_history(path: Path, history: History) -> None:
     rows = [list(history[0]), *(row.values() for row in history)]
-    write_text(path, "".join(",".join(map(str, row)) + "\n" for row in rows))
+    try:
+        write_text(path, "".join(",".join(map(str, row)) + "\n" for row in rows))
+    except PermissionError:  # Windows lets no one replace a file that is open in Excel
+        note(f"{path} is open in another program, so it was not brought up to date.")
 
 
 def log_to_tensorboard(folder: Path, row: dict[str, float]) -> None:

@@ -75,7 +75,7 @@ class Provenance:
     @cached_property
     def scores(self) -> RunScores | None:
         """The run's scores, if they were earned by these weights."""
-        if not (self.folder and self._scores):
+        if not (self.folder and self._scores and "result" in self.record):
             return None
         earned_by = self.record.get("model_digest") or model_digest(read_keras_model(self.folder))
         return self._scores if self.predictor.digest() == earned_by else None

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from keras_convnets.core.files import read_json
+from keras_convnets.core.files import RUN_MODEL_FILE, read_json
 from keras_convnets.core.specs import require_known_format
 
 RECORD_FILE = "run.json"
@@ -15,6 +15,7 @@ REPORT_FILE = "report.html"
 CHECKPOINT_FILE = "checkpoint.safetensors"
 FINE_TUNED_FILE = "fine-tuned.keras"
 JOURNAL_FILE = "trials.json"
+RESULT_FILES = (RUN_MODEL_FILE, FINE_TUNED_FILE, HISTORY_FILE, REPORT_FILE, SPLIT_FILE)
 
 
 def read_record(folder: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The scores that a finished run keeps, none from a model that had learned the image."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -51,3 +52,14 @@ class RunScores:
         arrays = read_arrays(path, ["out_of_fold", *(n for own in names.values() for n in own)])
         parts = {part: ScoredRows(*(arrays[name] for name in names[part])) for part in _PARTS}
         return cls(**parts, out_of_fold=bool(arrays["out_of_fold"]), targets=arrays.get("targets"))
+
+
+class Outcome(NamedTuple):
+    """What each way of fitting ends with, for the weights that it leaves in the network."""
+
+    title: str  # which weights those are
+    outputs: OutputSpec  # with the temperature and the novelty detector, but no thresholds yet
+    split: Split
+    scores: RunScores
+    notes: Sequence[str] = ()
+    is_complete: bool = True  # false if a callback stopped the schedule short

@@ -5,15 +5,19 @@ import os
 import zlib
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from keras_convnets.core.errors import UserError
 from keras_convnets.core.parallel import thread_count
 from keras_convnets.models.layers.backend import require_tensorflow
 from keras_convnets.runtime.hardware import take_gpu_memory_as_needed
+from keras_convnets.runtime.signals import reclaim_sigterm
+
+T = TypeVar("T")
 
 
 def choose_strategy(
@@ -98,9 +102,10 @@ class Replicas:
         self.count: int = strategy.num_replicas_in_sync
         own = strategy.experimental_local_results(self._distribute(lambda replica: replica))
         self.local_ids = [int(replica) for replica in own]
-        self.is_chief = 0 in self.local_ids
         self.has_remote = len(self.local_ids) < self.count
         self.input_threads = thread_count(len(self.local_ids))
+        if self.has_remote:
+            reclaim_sigterm()
 
     @cached_property
     def is_one_gpu(self) -> bool:
@@ -137,18 +142,28 @@ class Replicas:
         kind = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
         return f"the {kind}" if self.count == 1 else f"{self.count} {kind} replicas"
 
-    def all_values(self, value: int) -> list[int]:
-        """Every replica's value. Across workers this also waits for them all."""
+    def gather(self, value: ArrayLike) -> np.ndarray:
+        """Every worker's value, stacked once for each of its replicas. This waits for them all."""
+        own = np.asarray(value)[None]
         if not self.has_remote:
-            return [value]
-        own = self.distribute([np.array([value])] * len(self.local_ids))
-        return self._gather(own).numpy().tolist()
+            return own
+        return self._gather(self.distribute([own] * len(self.local_ids))).numpy()
 
-    def agree_on(self, state: str) -> bool:
-        return len(set(self.all_values(zlib.crc32(state.encode())))) == 1
+    def barrier(self) -> None:
+        self.gather(0)
+
+    def on_chief(self, action: Callable[[], T]) -> T | None:
+        """Do something, such as writing files, on one worker only, while the others wait."""
+        result = action() if 0 in self.local_ids else None
+        self.barrier()
+        return result
+
+    def chiefs_choice(self, choice: bool) -> bool:
+        """Workers may round differently, and must take the same branch."""
+        return bool(self.gather(int(choice))[0])
 
     def require_agreement(self, state: str, what: str) -> None:
-        if not self.agree_on(state):
+        if len(set(self.gather(zlib.crc32(state.encode())))) > 1:
             raise UserError(f"The workers have different {what}.")
 
     @cached_property

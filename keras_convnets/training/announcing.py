@@ -1,14 +1,17 @@
-"""What a run says first: how it understood the data, and where it will run."""
+"""What a run says of itself: how it understood the data, where it runs, and what it solved."""
 
 import numpy as np
 
 from keras_convnets.core.console import note
 from keras_convnets.core.errors import install_advice
+from keras_convnets.core.specs import ImageSpec
 from keras_convnets.data.classes import class_counts
 from keras_convnets.data.examples import TEST
 from keras_convnets.data.training_set import TrainingSet
+from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runtime.hardware import has_unusable_gpu, overlooks_onednn
-from keras_convnets.training.job import Job
+from keras_convnets.runtime.replicas import Replicas
+from keras_convnets.training.solving import Solution, changes_kept
 
 _SHOWN_CLASSES = 30
 
@@ -37,12 +40,11 @@ def announce_data(data: TrainingSet) -> None:
         note(f"{leaks} validation images are also in training. See `keras-convnets check`.")
 
 
-def announce_network(job: Job) -> None:
-    recipe, spec = job.recipe, job.data.spec
+def announce_network(recipe: Recipe, spec: ImageSpec, replicas: Replicas) -> None:
     view = "whole images" if spec.protocol == "whole" else "crops"
     note(
         f"Training {recipe.model} on {view} of {spec.crop[0]}x{spec.crop[1]}, in "
-        f"{recipe.precision} on {job.replicas.describe()}."
+        f"{recipe.precision} on {replicas.describe()}."
     )
     if overlooks_onednn():
         note(
@@ -54,3 +56,9 @@ def announce_network(job: Job) -> None:
             "This machine has an NVIDIA GPU that TensorFlow cannot use; TF_CPP_MIN_LOG_LEVEL=0 "
             f"shows why. {install_advice('cuda')}"
         )
+
+
+def announce_solution(solution: Solution) -> None:
+    changes = ", ".join(changes_kept(solution.features, solution.fit.head))
+    views = f", with views that {changes}" if changes else ""
+    note(f"Solved the head on {len(set(solution.split.groups)):,} groups of images{views}.")

@@ -10,17 +10,12 @@ from keras_convnets.data.bursts import find_shots, sketch
 from keras_convnets.data.classes import Targets
 from keras_convnets.data.groups import join_groups
 from keras_convnets.data.near_duplicates import pairs_sharing
-from keras_convnets.data.splits import (
-    Role,
-    Split,
-    group_holdout,
-    stratified_group_folds,
-)
+from keras_convnets.data.splits import Role, Split, group_holdout, stratified_group_folds
 from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.heads.ridge import Features, in_chunks
 from keras_convnets.heads.ridge_head import fold_limit
-from keras_convnets.recipes.schema import Recipe
-from keras_convnets.runs import format_1
+from keras_convnets.recipes.schema import Recipe, weights_path
+from keras_convnets.runs.provenance import inherited_digests
 
 _MAX_TUNING_IMAGES = 5000
 # What fine-tuning is judged on, and as much again for its score or, with a validation split, to
@@ -41,7 +36,7 @@ def _with_roles(
     return replace(split, roles=roles)
 
 
-def held_out_split(data: TrainingSet, recipe: Recipe, inherited: np.ndarray) -> Split:
+def held_out_split(data: TrainingSet, recipe: Recipe) -> Split:
     """Hold out a part for the score, unless the user has, and then another part for choices."""
     train, zeros = data.train, np.zeros(len(data.train), np.uint8)
     groups = join_groups(data.links(), train.targets)
@@ -49,9 +44,9 @@ def held_out_split(data: TrainingSet, recipe: Recipe, inherited: np.ndarray) -> 
     fractions = {} if len(data.validation) else {Role.HELD_OUT: recipe.validation_fraction}
     if recipe.choose_on == "tuning":
         fractions[Role.TUNING] = min(recipe.tuning_fraction, _MAX_TUNING_IMAGES / len(train))
-    split = Split(train.digests, groups, zeros, zeros, inherited)
+    split = Split(train.digests, groups, zeros, zeros, _inherited(data, recipe))
     split = _with_roles(split, train.targets, recipe.seed, fractions, at_least_one=True)
-    if Role.HELD_OUT in fractions and Role.HELD_OUT not in split.roles and not len(inherited):
+    if Role.HELD_OUT in fractions and Role.HELD_OUT not in split.roles and not len(split.inherited):
         raise UserError(
             f"{data.dataset.title} has too few different images, or groups of them, to hold "
             "some out."
@@ -59,27 +54,23 @@ def held_out_split(data: TrainingSet, recipe: Recipe, inherited: np.ndarray) -> 
     return split
 
 
-def format_1_split(data: TrainingSet, recipe: Recipe) -> Split:
-    """The split that a run of format 1 made, and did not store."""
-    train, digests = data.train, [image.digest for image in data.train.images]
-    roles = np.full(len(train), Role.TRAIN, np.uint8)
-    if not len(data.validation):
-        rule = format_1.plan(train.examples, digests, recipe.validation_fraction, recipe.seed)
-        roles[format_1.held_out(train.examples, digests, rule)] = Role.HELD_OUT
-    return Split(train.digests, np.arange(len(train)), roles, np.zeros(len(train), np.uint8))
+def _inherited(data: TrainingSet, recipe: Recipe) -> np.ndarray:
+    images = [*data.train.images, *data.validation.images]
+    return inherited_digests(weights_path(recipe.init_from or recipe.weights), images)
 
 
-def folded_split(data: TrainingSet, features: Features, seed: int, inherited: np.ndarray) -> Split:
+def folded_split(data: TrainingSet, features: Features, recipe: Recipe) -> Split:
     """Folds for a solved head, and the images that fine-tuning does not learn from."""
-    train, (views, images, _) = data.train, features.shape
+    train, images, seed = data.train, len(data.train), recipe.seed
     groups = _groups_of_shots(data, features)
-    limit = fold_limit(views, images)
-    folds = stratified_group_folds(train.targets, groups, train.digests, seed, limit)
+    folds = stratified_group_folds(train.targets, groups, train.digests, seed, fold_limit(features))
     share = min(_FINE_TUNING_SHARE, _MAX_FINE_TUNING_IMAGES / images)
     fractions = {Role.HELD_OUT: share, Role.TUNING: share / (1 - share)}
     if len(data.validation):
         fractions = {Role.TUNING: 2 * share}
-    split = Split(train.digests, groups, np.zeros(images, np.uint8), folds, inherited)
+    split = Split(
+        train.digests, groups, np.zeros(images, np.uint8), folds, _inherited(data, recipe)
+    )
     return _with_roles(split, train.targets, seed, fractions, at_least_one=False)
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from keras_convnets.core.outputs import to_probabilities
 from keras_convnets.data.checking import Suspect
 from keras_convnets.data.classes import class_key
 from keras_convnets.data.examples import TRAIN, DataSet
@@ -13,13 +12,14 @@ from keras_convnets.data.images.image_set import ImageSet
 from keras_convnets.data.images.survey import Checked
 from keras_convnets.data.near_duplicates import connected, pairs_sharing
 from keras_convnets.data.splits import Split, stratified_group_folds
-from keras_convnets.heads.ridge import MAX_KERNEL_ROWS
+from keras_convnets.heads.ridge_head import fold_limit
 from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runtime.replicas import Replicas, choose_strategy
-from keras_convnets.training.job import Job, prepare
-from keras_convnets.training.solving import SolvedHead, embed
+from keras_convnets.training.framing import frame
+from keras_convnets.training.network import Network, outputs_for
+from keras_convnets.training.solving import embed, fit_novelty, novelty_of, solve
 
-_FOLDS, _STREAMED_FOLDS = 50, 5
+_FOLDS = 50
 _OUTLIER_NOVELTY = 1.05  # a few images pass 1 by design
 
 
@@ -37,28 +37,29 @@ def check_labels(
         for e in (image.example for image in usable)
     ]
     merged = replace(dataset, splits={TRAIN: examples}, strays=[], unused=[])
-    job = Job.start(recipe.for_this_machine(), prepare(merged, recipe), Replicas(choose_strategy()))
-    train = job.data.train
+    (data, recipe), replicas = frame(merged, recipe.for_this_machine()), Replicas(choose_strategy())
+    train, network = data.train, Network(recipe, outputs_for(data), data.spec, replicas)
+    features = embed(data, network)
     # Near-duplicates stay in sight of each other here: they are the best witnesses of a slip.
-    groups = connected(len(train), pairs_sharing(train.digests))
-    features = embed(job)
-    limit = _FOLDS if features.shape[0] * len(train) <= MAX_KERNEL_ROWS else _STREAMED_FOLDS
+    groups, limit = (
+        connected(len(train), pairs_sharing(train.digests)),
+        fold_limit(features, _FOLDS),
+    )
     folds = stratified_group_folds(train.targets, groups, train.digests, recipe.seed, limit)
     split = Split(train.digests, groups, np.zeros(len(train)), folds)
-    head = SolvedHead(job, features, split, nested=False)
+    solution = solve(features, data, recipe, split, nested=False)
 
-    logits = head.fit.out_of_fold
-    found = np.asarray(to_probabilities(logits, job.network.outputs.kind))
-    novelty = head.novelty(np.arange(len(train)), found)[:, 0]
+    logits = solution.fit.out_of_fold
+    novelty = novelty_of(*fit_novelty(solution, data, recipe.unsure), logits)[:, 0]
     far = np.argsort(-novelty, kind="stable")[: (novelty > _OUTLIER_NOVELTY).sum()]
-    suspects = ranked_suspects(train, logits, head.fit.scored, job.data.classes.names)
+    suspects = ranked_suspects(train, logits, solution.fit.scored, data.classes.names)
     return suspects, [train.images[row].example.name for row in far]
 
 
 def ranked_suspects(
     images: ImageSet, logits: np.ndarray, testable: np.ndarray, names: Sequence[str]
 ) -> list[Suspect]:
-    margins, suggestions = _doubts(logits, images.targets)
+    margins, suggestions = _best_alternatives(logits, images.targets)
     margins[~testable] = -np.inf  # the only image of its class cannot be judged
     confidences, examples = np.exp(-np.logaddexp(0, -margins)).tolist(), images.examples
     suggested = [", ".join(names[number] for number in numbers) for numbers in suggestions]
@@ -68,7 +69,9 @@ def ranked_suspects(
     ]
 
 
-def _doubts(logits: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, list[list[int]]]:
+def _best_alternatives(
+    logits: np.ndarray, targets: np.ndarray
+) -> tuple[np.ndarray, list[list[int]]]:
     """The log odds for the best other labelling of each image, and that labelling's classes."""
     rows = np.arange(len(logits))
     if targets.ndim == 1:

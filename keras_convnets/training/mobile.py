@@ -1,9 +1,9 @@
 """Choosing the least depth and input size that a data set needs, for the recipe `mobile`."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,153 +16,136 @@ from keras_convnets.data.classes import indicators
 from keras_convnets.data.splits import Split
 from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.deployment.verification import latency_ms
+from keras_convnets.features import blocks
 from keras_convnets.heads import novelty
 from keras_convnets.heads.calibration import image_weights
 from keras_convnets.inference.predictors.keras_predictor import KerasPredictor
-from keras_convnets.models import stage_head
 from keras_convnets.recipes.schema import Recipe
-from keras_convnets.runs.scores import ScoredRows
-from keras_convnets.training.holdout import folded_split
-from keras_convnets.training.job import Job, Outcome, prepare
-from keras_convnets.training.network import Network
-from keras_convnets.training.solving import SolvedHead, embed
+from keras_convnets.runs.scores import RunScores
+from keras_convnets.runtime.replicas import Replicas
+from keras_convnets.training.framing import frame
+from keras_convnets.training.network import Network, outputs_for
+from keras_convnets.training.solving import embed, solve
 
-Settings = dict[str, Any]  # the recipe keys `model` and `image_size`, or none for the whole network
+Settings = dict[str, Any]  # the recipe keys `model` and `image_size`
 
 _SCALES = (1, 11 / 14, 9 / 14, 1 / 2)  # of 224 pixels: 176, 144 and 112
-_SIDE_STEP, _LEAST_SIDE = 8, 32
+_SIDE_STEP, _MIN_SIDE = 8, 32
 # In an int8 TFLite file: each channel's scales and bias, and the graph with its metadata.
 _BYTES_PER_CHANNEL, _FIXED_BYTES = 32, 200_000
 
 
-def int8_megabytes(network: Network) -> float:
-    """A little more than the TFLite file will have. Its head is stored in float16."""
-    inference_model, pretrained = network.inference_model, network.pretrained_layers()
-    kernels = [layer.kernel for layer in pretrained if hasattr(layer, "kernel")]
-    body = sum(math.prod(k.shape) + _BYTES_PER_CHANNEL * k.shape[-1] for k in kernels)
-    head = sum(layer.count_params() for layer in inference_model.layers if layer not in pretrained)
-    taps = network.architecture.taps
-    summarised = taps[taps.index(network.architecture.novelty_from) :]
-    features = sum(
-        inference_model.get_layer(stage_head.pool_name(tap)).output.shape[1] for tap in summarised
-    )
-    summary = 2 * novelty.MAX_RANK * features  # the directions, and their transpose
-    return (body + 2 * (head + summary) + _FIXED_BYTES) / 1e6
-
-
 @dataclass(frozen=True, eq=False)
-class Choice:
+class Candidate:
     """One depth at one input size, with the out-of-fold scores of a head on single views."""
 
     settings: Settings
-    megabytes: float
     work: float  # its multiplications, as a share of the whole network's
     probabilities: np.ndarray  # (images, classes)
-    doubts: np.ndarray  # (images,) the probability that each one's true labels did not get
+    expected_error: np.ndarray  # (images,) the probability that the true labels did not get
 
 
-class Shrinking:
-    """Tries the choices, when first asked. `job` is for the whole network."""
+@dataclass(frozen=True)
+class SizeSearch:
+    candidates: list[Candidate]  # the whole network, and then those that may be chosen
+    split: Split
+    weights: np.ndarray  # (images,)
+    size_budget: float
 
-    def __init__(self, job: Job, recipe: Recipe) -> None:
-        self._whole, self._recipe = job, recipe
-        self._data: Callable[[tuple[int, int]], TrainingSet] = cache(self._data_at)
-        self._weights = image_weights(job.data.train.targets, recipe.rare_classes)
+    def choose(self, rows: np.ndarray | slice = slice(None)) -> Candidate:
+        """The quickest with an error within the budget of the least, or else the best that fits."""
+        errors = {x: x.expected_error[rows] @ self.weights[rows] for x in self.candidates}
+        allowed, smaller = min(errors.values()) * (1 + self.size_budget), self.candidates[1:]
+        within = [candidate for candidate in smaller if errors[candidate] <= allowed]
+        return min(within, key=lambda x: x.work) if within else min(smaller, key=errors.__getitem__)
 
-    @cached_property
-    def split(self) -> Split:
-        features, whole = embed(self.job_for({"views": 1})), self._whole
-        return folded_split(whole.data, features, self._recipe.seed, whole.inherited)
-
-    @cached_property
-    def _choices(self) -> list[Choice]:
-        """The whole network, and then those that may be chosen."""
-        candidates = list(self._candidates())
-        return [self._tried(*candidate) for candidate in [({}, 1.0), *candidates]]
-
-    def _data_at(self, size: tuple[int, int]) -> TrainingSet:
-        data = self._whole.data
-        if size == data.spec.crop:
-            return data
-        recipe = self._recipe.with_settings({"image_size": size})
-        return prepare(data.dataset, recipe, data.classes.names)
-
-    def job_for(self, settings: Settings) -> Job:
-        recipe = self._recipe.with_settings({"image_size": self._whole.data.spec.crop, **settings})
-        run_id = self._whole.network.outputs.run_id
-        return Job.start(recipe, self._data(recipe.input_size), self._whole.replicas, run_id)
-
-    def _candidates(self) -> Iterator[tuple[Settings, float]]:
-        """The settings and work of each depth that fits, at each size that is quick enough."""
-        whole, full_size = self._whole.network, self._whole.data.spec.crop
-        sizes = dict.fromkeys(_scaled(full_size, scale) for scale in _SCALES)
-        smallest = math.inf
-        for name, network in ARCHITECTURES.items():
-            root = whole.architecture.cut_from or whole.architecture.name
-            if (
-                root not in (name, network.cut_from)
-                or network.body.keys() - whole.architecture.body
-            ):
-                continue
-            cut = self.job_for({"model": name}).network
-            smallest = min(smallest, megabytes := int8_megabytes(cut))
-            share = _multiplications(cut) / _multiplications(whole)
-            for size in sizes if megabytes <= (self._recipe.max_mb or math.inf) else ():
-                work = share * math.prod(size) / math.prod(full_size)
-                if work <= self._recipe.max_work or size == list(sizes)[-1]:
-                    yield {"model": name, "image_size": size}, work
-        if smallest > (self._recipe.max_mb or math.inf):
-            raise UserError(
-                f"With {len(self._whole.data.classes):,} classes, the smallest network takes "
-                f"{smallest:.2f} MB. Raise max_mb."
-            )
-
-    def _tried(self, settings: Settings, work: float) -> Choice:
-        job = self.job_for({**settings, "views": 1, "freeze": "backbone"})
-        head, outputs = SolvedHead(job, embed(job), self.split), job.network.outputs
-        found = np.asarray(to_probabilities(head.fit.out_of_fold, outputs.kind))
-        errors = abs(found - indicators(job.data.train.targets, len(outputs.classes)))
-        doubts = errors.mean(1) if outputs.several_labels else errors.sum(1) / 2
-        doubts[~head.fit.scored] = 0
-        estimate = to_probabilities(head.fit.estimate, outputs.kind)
-        choice = Choice(settings, int8_megabytes(job.network), work, estimate, doubts)
-        predictor, image = KerasPredictor(job.network.inference_model), job.data.train.pixels(0)
-        predictor.run(image[None])  # the first call builds the graph
-        note(
-            f"{job.recipe.model} at {image.shape[0]}x{image.shape[1]}: "
-            f"about {choice.megabytes:.1f} MB in int8, {work:.0%} of the work, "
-            f"{latency_ms(predictor, image):.1f} ms here in float32; "
-            f"score {1 - self._doubt(choice):.1%}."
-        )
-        return choice
-
-    def _doubt(self, choice: Choice, rows: np.ndarray | slice = slice(None)) -> float:
-        return float(np.average(choice.doubts[rows], weights=self._weights[rows]))
-
-    def choose(self, rows: np.ndarray | slice = slice(None)) -> Choice:
-        """The quickest that is within the budget of the best, or else the best that fits."""
-        doubts = {choice: self._doubt(choice, rows) for choice in self._choices}
-        allowed, smaller = min(doubts.values()) * (1 + self._recipe.size_budget), self._choices[1:]
-        within = [choice for choice in smaller if doubts[choice] <= allowed]
-        return min(within, key=lambda x: x.work) if within else min(smaller, key=doubts.__getitem__)
-
-    def with_honest_estimate(self, outcome: Outcome) -> Outcome:
+    def with_honest_estimate(self, scores: RunScores) -> RunScores:
         """Score each fold by the choice that the other folds would have made without it."""
-        scores, folds = outcome.scores, self.split.folds
-        rows, found = scores.estimate.rows, scores.estimate.probabilities.copy()
+        rows, probabilities = scores.estimate.rows, scores.estimate.probabilities.copy()
+        folds = self.split.folds
         for fold in np.unique(folds[rows]):
             if (choice := self.choose(folds != fold)) is not self.choose():
-                found[folds[rows] == fold] = choice.probabilities[rows[folds[rows] == fold]]
-        estimate = ScoredRows(rows, found, scores.estimate.novelty)
-        return outcome._replace(scores=replace(scores, estimate=estimate))
+                probabilities[folds[rows] == fold] = choice.probabilities[rows[folds[rows] == fold]]
+        return replace(scores, estimate=scores.estimate._replace(probabilities=probabilities))
+
+
+def search_sizes(data: TrainingSet, recipe: Recipe, replicas: Replicas) -> SizeSearch:
+    """Solve a head for each depth and size that `recipe` allows. `data` is at the full size."""
+    probe = recipe.with_settings({"views": 1, "freeze": "backbone"})
+    weights, outputs = image_weights(data.train.targets, recipe.rare_classes), outputs_for(data)
+    truth, split, candidates = indicators(data.train.targets, len(data.classes)), None, []
+
+    @cache
+    def data_at(size: tuple[int, int]) -> TrainingSet:
+        resized = probe.with_settings({"image_size": size})
+        return (
+            data if size == data.spec.crop else frame(data.dataset, resized, data.classes.names)[0]
+        )
+
+    for settings, work in list(_allowed(data, probe, replicas)):
+        own, resized = probe.with_settings(settings), data_at(settings["image_size"])
+        network = Network(own, outputs, resized.spec, replicas)
+        features = embed(resized, network, validation=False)
+        _, split, fit = solve(features, resized, own, split)
+        errors = abs(to_probabilities(fit.out_of_fold, data.kind) - truth)
+        error = (errors.mean(1) if outputs.several_labels else errors.sum(1) / 2) * fit.scored
+        candidates.append(
+            Candidate(settings, work, to_probabilities(fit.estimate, data.kind), error)
+        )
+        predictor, image = KerasPredictor(network.inference_model), resized.train.pixels(0)
+        predictor.run(image[None])  # the first call builds the graph
+        note(
+            f"{own.model} at {image.shape[0]}x{image.shape[1]}: "
+            f"about {int8_megabytes(network):.1f} MB in int8, {work:.0%} of the work, "
+            f"{latency_ms(predictor, image):.1f} ms here in float32; "
+            f"score {1 - np.average(error, weights=weights):.1%}."
+        )
+    assert split is not None
+    return SizeSearch(candidates, split, weights, recipe.size_budget)
+
+
+def _allowed(
+    data: TrainingSet, recipe: Recipe, replicas: Replicas
+) -> Iterator[tuple[Settings, float]]:
+    """The whole network, and each depth and size within the limits; each with its work."""
+    whole, full_size, limit = ARCHITECTURES[recipe.model], data.spec.crop, recipe.max_mb or math.inf
+    sizes = list(dict.fromkeys(_scaled(full_size, scale) for scale in _SCALES))
+    networks = {
+        name: Network(recipe.with_settings({"model": name}), outputs_for(data), data.spec, replicas)
+        for name, own in ARCHITECTURES.items()
+        if (whole.cut_from or whole.name) in (name, own.cut_from)
+        and own.body.keys() <= whole.body.keys()
+    }
+    megabytes = {name: int8_megabytes(network) for name, network in networks.items()}
+    if min(megabytes.values()) > limit:
+        raise UserError(
+            f"With {len(data.classes):,} classes, the smallest network takes "
+            f"{min(megabytes.values()):.2f} MB. Raise max_mb."
+        )
+    yield {"model": whole.name, "image_size": full_size}, 1.0
+    counts = {
+        name: KerasPredictor(x.inference_model).multiplications for name, x in networks.items()
+    }
+    for name in networks:
+        for size in sizes if megabytes[name] <= limit else ():
+            work = counts[name] / counts[whole.name] * math.prod(size) / math.prod(full_size)
+            if work <= recipe.max_work or size == sizes[-1]:
+                yield {"model": name, "image_size": size}, work
+
+
+def int8_megabytes(network: Network) -> float:
+    """A little more than the TFLite file will have. Its head is stored in float16."""
+    model, pretrained = network.inference_model, network.pretrained_layers()
+    kernels = [layer.kernel for layer in pretrained if hasattr(layer, "kernel")]
+    body = sum(math.prod(k.shape) + _BYTES_PER_CHANNEL * k.shape[-1] for k in kernels)
+    head = sum(layer.count_params() for layer in model.layers if layer not in pretrained)
+    (features,) = blocks.pooled_blocks(model, network.architecture)[blocks.LAST_STAGE].shape
+    detector = 2 * novelty.MAX_RANK * features  # the directions, and their transpose
+    return (body + 2 * (head + detector) + _FIXED_BYTES) / 1e6
 
 
 def _scaled(size: tuple[int, int], scale: float) -> tuple[int, int]:
     height, width = (
-        max(min(side, _LEAST_SIDE), round(side * scale / _SIDE_STEP) * _SIDE_STEP) for side in size
+        max(min(side, _MIN_SIDE), round(side * scale / _SIDE_STEP) * _SIDE_STEP) for side in size
     )
     return height, width
-
-
-def _multiplications(network: Network) -> int:
-    return KerasPredictor(network.inference_model).multiplications

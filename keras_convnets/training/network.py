@@ -1,31 +1,37 @@
 """The model that a recipe describes, divided into its frozen and its learning part."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_convnets.core.architectures import ARCHITECTURES, OUTPUT_LAYER
 from keras_convnets.core.outputs import OutputSpec
-from keras_convnets.core.specs import ImageSpec
+from keras_convnets.core.specs import Classes, ImageSpec
+from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.models import stage_head
 from keras_convnets.models.description import preprocessing_of
 from keras_convnets.models.graph import layers_before
 from keras_convnets.models.model_files import read_keras_model
+from keras_convnets.models.pretrained.catalog import imagenet_classes
 from keras_convnets.models.registry import BUILDERS
-from keras_convnets.models.rewrites import for_training, in_float32, strip_aux_heads
+from keras_convnets.models.rewrites import for_training, strip_aux_heads
 from keras_convnets.models.vgg import preinitialize
 from keras_convnets.recipes.schema import NO_WEIGHTS, Recipe
+from keras_convnets.runtime.batching import Forward, frozen_forward
 from keras_convnets.runtime.replicas import Replicas
-from keras_convnets.runtime.runner import Runner
 
 _LEARNING_STAGES = {"early": 1, "shallow": 2}
-_FROZEN_BATCH = 16  # for each replica
+
+
+def outputs_for(data: TrainingSet, run_id: str | None = None) -> OutputSpec:
+    readable = dict(zip(imagenet_classes().names, imagenet_classes().labels, strict=True))
+    labels = [readable.get(name, name) for name in data.classes.names]
+    return OutputSpec(Classes.named(data.classes.names, labels), data.kind, run_id=run_id)
 
 
 def build_model(recipe: Recipe, outputs: OutputSpec, geometry: ImageSpec) -> keras.Model:
@@ -56,7 +62,7 @@ def build_model(recipe: Recipe, outputs: OutputSpec, geometry: ImageSpec) -> ker
 
 
 class Network:
-    """`train_model` is what the replicas train, and `inference_model` what users get."""
+    """A recipe's model on its replicas. They train `train_model`; users get `inference_model`."""
 
     def __init__(
         self, recipe: Recipe, outputs: OutputSpec, geometry: ImageSpec, replicas: Replicas
@@ -65,13 +71,13 @@ class Network:
         self._whole = build_model(recipe, outputs, geometry)
         self.inference_model, self.outputs = strip_aux_heads(self._whole), outputs
         self.architecture = ARCHITECTURES[recipe.model]
-        self._recipe, self._replicas = recipe, replicas
+        self.recipe, self.replicas = recipe, replicas
         self.train_model_inputs = self._last_frozen_layers()
         self.fingerprint = self._fingerprint() if recipe.weights != NO_WEIGHTS else None
 
     def _last_frozen_layers(self) -> list[str]:
         """The layers whose output the train model takes; none if it takes images."""
-        recipe = self._recipe
+        recipe = self.recipe
         if recipe.freeze == "none" or not recipe.takes_steps:
             return []
         if recipe.freeze == "backbone":
@@ -101,32 +107,23 @@ class Network:
     @cached_property
     def train_model(self) -> keras.Model:
         """A copy of the learning part, with `inference_model`'s weights as of the first call."""
-        model, precision = self._whole, self._recipe.precision
+        model, precision = self._whole, self.recipe.precision
         if self.train_model_inputs:
             inputs = [model.get_layer(name).output for name in self.train_model_inputs]
             model = keras.Model(inputs if len(inputs) > 1 else inputs[0], model.outputs[0])
-        if self._recipe.solves_head:  # what ran since the model was built depends on the cache
-            keras.utils.set_random_seed(self._recipe.seed)
-        with self._replicas.strategy.scope():
+        keras.utils.set_random_seed(self.recipe.seed)  # what ran before depends on the caches
+        with self.replicas.strategy.scope():
             return for_training(
                 model, "float32" if precision == "float32" else f"mixed_{precision}"
             )
 
-    def frozen_part(self, names: Sequence[str]) -> Callable[[Sequence[np.ndarray]], Any]:
-        """A function from the local replicas' images to these layers' output for them all."""
-        outputs = [self.inference_model.get_layer(name).output for name in names]
-        precision = self._recipe.precision
-        with self._replicas.strategy.scope():
-            part = keras.Model(self.inference_model.inputs[0], outputs)
-            if precision == "float32" and self._replicas.count == 1:  # this needs no copy
-                runner = Runner(in_float32(part), names, frozen=True)
-            else:
-                runner = Runner(part, names, precision)
-        return self._replicas.gathering(runner.in_float32)
+    def frozen_layers(self) -> list[keras.Layer]:
+        """Those below the train model."""
+        cuts = (self.inference_model.get_layer(name) for name in self.train_model_inputs[:1])
+        return [layer for cut in cuts for layer in layers_before(cut.output) if layer.weights]
 
-    @property
-    def frozen_batch_size(self) -> int:
-        return _FROZEN_BATCH * self._replicas.count
+    def frozen_forward(self, layers: Sequence[str]) -> Forward:
+        return frozen_forward(self.inference_model, layers, self.recipe.precision, self.replicas)
 
     def publish(self) -> None:
         """Copy the train model's weights into the inference model."""

@@ -8,6 +8,7 @@ import numpy as np
 from keras_convnets.data.groups import find_links, join_groups
 from keras_convnets.data.images.image_set import ImageSet
 from keras_convnets.data.splits import Split
+from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.evaluation.metrics import Answers, Share
 from keras_convnets.evaluation.report import Evaluation
 from keras_convnets.evaluation.results import ModelScores, count_reasons
@@ -18,8 +19,8 @@ from keras_convnets.inference.predictors.base import in_batches
 from keras_convnets.inference.predictors.keras_predictor import KerasPredictor
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.models.description import output_spec
-from keras_convnets.runs.scores import RunScores, ScoredRows
-from keras_convnets.training.job import Job, Outcome
+from keras_convnets.recipes.schema import Recipe
+from keras_convnets.runs.scores import Outcome, RunScores, ScoredRows
 
 # Against bfloat16's rounding: that of float32, with features stored in float16.
 _FLOAT32_ERROR = 0.1
@@ -31,9 +32,11 @@ _FEW_IMAGES_NOTE = (
 )
 
 
-def score_run(job: Job, split: Split, outcome: Outcome, model: keras.Model) -> Evaluation | None:
+def score_run(
+    outcome: Outcome, model: keras.Model, data: TrainingSet, recipe: Recipe
+) -> Evaluation | None:
     """On the validation split, or else on training images. None if none could be held out."""
-    data, scores, notes = job.data, outcome.scores, list(outcome.notes)
+    split, scores, notes = outcome.split, outcome.scores, list(outcome.notes)
     left_out = Counter(count_reasons(data.dataset.unused))
     if name := data.dataset.validation_split:
         title, scored = data.dataset.split_title(name), scores.validation
@@ -43,7 +46,7 @@ def score_run(job: Job, split: Split, outcome: Outcome, model: keras.Model) -> E
         else:
             notes.append("All these images were used in training too.")
         images = data.validation.subset(scored.rows)
-        groups = join_groups(find_links(images.images, job.recipe.group), images.targets)
+        groups = join_groups(find_links(images.images, recipe.group), images.targets)
     else:
         title, scored = data.dataset.held_out_title, scores.estimate
         images, groups = data.train.subset(scored.rows), split.groups[scored.rows]
@@ -59,9 +62,9 @@ def score_run(job: Job, split: Split, outcome: Outcome, model: keras.Model) -> E
         alone = len(data.train) - len(images) - known
         left_out["alone in their class, so they cannot be tested"] = alone
     else:
-        answers, folds = _models_answers(model, images, scored, job.recipe.precision), None
+        answers, folds = _models_answers(model, images, scored, recipe.precision), None
     protocol = Protocol(data.spec.protocol)
-    method = f"{protocol.describe(data.spec)}; {job.recipe.precision}"
+    method = f"{protocol.describe(data.spec)}; {recipe.precision}"
     return Evaluation(
         data=title,
         outputs=outcome.outputs,
@@ -70,7 +73,7 @@ def score_run(job: Job, split: Split, outcome: Outcome, model: keras.Model) -> E
         groups=groups,
         model_scores=[
             ModelScores(
-                f"{job.recipe.model}, {outcome.title}", protocol.name, method, answers, folds=folds
+                f"{recipe.model}, {outcome.title}", protocol.name, method, answers, folds=folds
             )
         ],
         white_level=data.spec.white_level,

@@ -5,10 +5,13 @@ Every function draws only from the generator it is given, so a sample can be mad
 
 import math
 from random import Random
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 from PIL.Image import Resampling
+
+from keras_convnets.data.images.geometry import stretched
 
 Box = tuple[int, int, int, int]  # top, left, height, width
 Size = tuple[int, int]  # height, width
@@ -68,6 +71,15 @@ def resized_patch(
     top, left, height, width = box
     patch = Image.fromarray(pixels[top : top + height, left : left + width])
     return np.asarray(patch.resize(size[::-1], interpolation))
+
+
+def zoomed(image: Image.Image, size: Size, rng: Random) -> np.ndarray:
+    """A random part of the image with 30% to 80% of its area, in its own proportions."""
+    share = math.sqrt(rng.uniform(0.3, 0.8))
+    left, top = (rng.uniform(0, (1 - share) * side) for side in image.size)
+    return stretched(
+        image, size, (left, top, left + share * image.width, top + share * image.height)
+    )
 
 
 def reduced(pixels: np.ndarray, short_side: int) -> np.ndarray:
@@ -141,3 +153,18 @@ def erased(pixels: np.ndarray, rng: Random) -> np.ndarray:
     pixels = pixels.copy()
     pixels[top : top + height, left : left + width] = noise.reshape(height, width, 3)
     return pixels
+
+
+class Distortions(NamedTuple):
+    """The recipe keys of these names."""
+
+    photometric: float
+    color_shift: bool
+    erasing: float
+
+    def apply(self, pixels: np.ndarray, rng: Random) -> np.ndarray:
+        if self.photometric:
+            pixels = photometric(pixels, self.photometric, rng)
+        if self.color_shift:
+            pixels = colour_shifted(pixels, rng)
+        return erased(pixels, rng) if rng.random() < self.erasing else pixels

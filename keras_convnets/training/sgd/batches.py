@@ -9,9 +9,10 @@ from keras_convnets.core.errors import UserError
 from keras_convnets.core.parallel import parallel_map
 from keras_convnets.data.classes import indicators, rarest_classes
 from keras_convnets.recipes.schema import Recipe
+from keras_convnets.runtime.batching import stacked
 from keras_convnets.runtime.replicas import Replicas
 from keras_convnets.training.sgd.objective import Batch
-from keras_convnets.training.sgd.samples import Samples, sample_rng, stacked
+from keras_convnets.training.sgd.samples import Samples, sample_rng
 
 
 def require_even_batches(recipe: Recipe, replicas: int) -> None:

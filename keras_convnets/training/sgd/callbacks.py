@@ -7,11 +7,13 @@ import numpy as np
 
 from keras_convnets.models.graph import main_path
 
+KerasCallbacks = Sequence[keras.callbacks.Callback]
+
 
 class Callbacks(keras.callbacks.CallbackList):
     def __init__(
         self,
-        callbacks: Sequence[keras.callbacks.Callback],
+        callbacks: KerasCallbacks,
         inference_model: keras.Model,
         optimizer: keras.optimizers.Optimizer,
         epochs: int,

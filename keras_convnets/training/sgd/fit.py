@@ -1,89 +1,66 @@
-"""Fitting by gradient steps: what the loop is fed, and what is measured when it ends."""
+"""Fitting by gradient steps, and calibrating and scoring what they end with."""
 
-import math
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
 
-from keras_convnets.core.array_store import ArrayStore
+from keras_convnets.core.console import note
+from keras_convnets.core.errors import UserError
+from keras_convnets.core.files import RUN_MODEL_FILE
 from keras_convnets.core.outputs import to_probabilities
 from keras_convnets.data.classes import class_counts
 from keras_convnets.data.splits import Role, Split
+from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.heads import novelty
 from keras_convnets.heads.calibration import fit_temperature
-from keras_convnets.runs.scores import RunScores, ScoredRows
-from keras_convnets.training.job import Job, Outcome
-from keras_convnets.training.sgd.samples import (
-    FeatureSamples,
-    ImageSamples,
-    Parts,
-    outputs_in_order,
-    sample_rng,
-)
-from keras_convnets.training.sgd.validation import Validator
+from keras_convnets.models.model_files import read_keras_model
+from keras_convnets.runs.record import CHECKPOINT_FILE
+from keras_convnets.runs.scores import Outcome, RunScores, ScoredRows
+from keras_convnets.training.network import Network
+from keras_convnets.training.sgd import schedule
+from keras_convnets.training.sgd.callbacks import KerasCallbacks
+from keras_convnets.training.sgd.loop import Loop
+from keras_convnets.training.sgd.samples import Parts, stepped_parts
+from keras_convnets.training.sgd.saver import LoopFiles
 
 
-def image_parts(job: Job, split: Split) -> list[ImageSamples]:
-    data = job.data
-    train, tuning, held_out = (data.train.subset(split.rows(role)) for role in Role)
-    validation = data.validation if len(data.validation) else held_out
-    return [
-        ImageSamples(images, len(data.classes), job.recipe)
-        for images in (train, tuning, validation)
-    ]
+def fit_by_steps(
+    data: TrainingSet, split: Split, network: Network, folder: Path, callbacks: KerasCallbacks
+) -> Outcome:
+    """For a recipe without a solved head."""
+    parts = stepped_parts(data, split, network)
+    loop = run_steps(parts, split, network, folder / RUN_MODEL_FILE, callbacks)
+    return stepped_outcome(loop, split, data)
 
 
-def stepped_parts(job: Job, split: Split) -> Parts:
-    """The samples that the learning layers take. Frozen layers are run here, once."""
-    train, tuning, validation = image_parts(job, split)
-    if not job.network.train_model_inputs:
-        return Parts(train, tuning, validation)
-    recipe, (cut,) = job.recipe, job.network.train_model_inputs
-    store, forward = ArrayStore(recipe.feature_memory_gb, math.inf), job.network.frozen_part([cut])
-    dtype, stored = tf.as_dtype(recipe.precision).as_numpy_dtype, 0
-
-    def frozen(samples: ImageSamples, views: int, augment: bool) -> FeatureSamples:
-        def view(number: int) -> np.ndarray:
-            index, turn = divmod(number, views)
-            rng = sample_rng(recipe.seed, turn, index) if augment else None
-            # An image's views are mirrored in turn, so two of them cover both sides.
-            return samples.get(index, rng, mirror=turn % 2 == 1)
-
-        nonlocal stored
-        first, count = stored, len(samples.targets) * views
-        size = min(recipe.pass_size, job.network.frozen_batch_size)
-        for batch in outputs_in_order(forward, view, count, size, job.replicas, "Frozen layers"):
-            for features in batch[cut].astype(dtype):
-                store.add(stored, features, "The frozen layers' output")
-                stored += 1
-        return FeatureSamples(
-            samples.targets,
-            samples.classes,
-            views,
-            lambda index, turn: store[first + index * views + turn],
-        )
-
-    return Parts(
-        frozen(train, int(recipe.views), True),
-        frozen(tuning, 1, False),
-        frozen(validation, 1, False),
-    )
+def run_steps(
+    parts: Parts, split: Split, network: Network, model_file: Path, callbacks: KerasCallbacks
+) -> Loop:
+    """Run the loop, and give the network the weights of the epoch that is kept."""
+    train, tuning, held_out = (len(split.rows(role)) for role in Role)
+    held = f", and {held_out:,} are held out for the score" if held_out else ""
+    note(f"Stepping on {train:,} images; {tuning:,} are set aside for tuning{held}.")
+    files = LoopFiles(model_file.with_name(CHECKPOINT_FILE), model_file)
+    loop = Loop(network, parts, files)
+    if files.checkpoint.exists() and not loop.is_finished():
+        note(f"Resuming in epoch {loop.state.epoch + 1}.")
+    loop.run(callbacks)
+    if not loop.state.history:
+        raise UserError("A callback stopped the run before its first epoch.")
+    network.adopt(read_keras_model(model_file))
+    return loop
 
 
 def stepped_outcome(
-    job: Job,
-    split: Split,
-    parts: Parts,
-    validator: Validator,
-    title: str,
-    first_feature: int | None = None,
+    loop: Loop, split: Split, data: TrainingSet, first_feature: int | None = None
 ) -> Outcome:
-    """Calibrate the train model, summarise what it learned from, and score what it did not.
+    """Fit the temperature and the novelty detector, and score the images that were not learned.
 
     `first_feature` is where a head on every stage has its last stage.
     """
-    recipe, outputs = job.recipe, job.network.outputs
+    validator, parts = loop.validator, loop.parts
+    outputs, recipe = loop.network.outputs, loop.network.recipe
     start = (first_feature or 0) if recipe.unsure else None
     tuning, validation = (
         validator.run(samples, range(len(samples.targets)), start) for samples in parts[1:]
@@ -117,13 +94,16 @@ def stepped_outcome(
 
     on_tuning = scored(split.rows(Role.TUNING), *tuning)
     nothing = on_tuning.where(np.empty(0, int))
-    if len(job.data.validation):
+    if len(data.validation):
         others = nothing, scored(np.arange(len(validation[0])), *validation)
     else:
         others = scored(split.rows(Role.HELD_OUT), *validation), nothing
-    scores = RunScores(on_tuning, *others, out_of_fold=False, targets=job.data.train.targets)
+    scores = RunScores(on_tuning, *others, out_of_fold=False, targets=data.train.targets)
     outputs = replace(
         outputs, novelty_detector=detector and replace(detector, first_feature=start or 0)
     )
     notes = ["The epoch was chosen on these same images, so the score is a little optimistic."]
-    return Outcome(title, outputs, scores, notes if chooses_on_validation else ())
+    title = f"epoch {schedule.kept_epoch(recipe, loop.state.history) + 1}"
+    title = "the weights that a callback chose" if loop.callback_chose_weights else title
+    notes = notes if chooses_on_validation else []
+    return Outcome(title, outputs, split, scores, notes, loop.is_finished())

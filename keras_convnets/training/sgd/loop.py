@@ -2,25 +2,21 @@
 
 import math
 import time
-from collections.abc import Sequence
 from itertools import islice
 from typing import NoReturn
 
-import keras
 import numpy as np
 
 from keras_convnets.core.console import note, progress
 from keras_convnets.core.errors import UserError
 from keras_convnets.data.classes import class_counts
 from keras_convnets.heads.calibration import class_weights
-from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runs.checkpoint import TrainState, load_checkpoint
-from keras_convnets.runtime.replicas import Replicas
 from keras_convnets.runtime.signals import deferred_signals, exit_for
 from keras_convnets.training.network import Network
 from keras_convnets.training.sgd import schedule
 from keras_convnets.training.sgd.batches import epoch_batches, steps_per_epoch
-from keras_convnets.training.sgd.callbacks import Callbacks
+from keras_convnets.training.sgd.callbacks import Callbacks, KerasCallbacks
 from keras_convnets.training.sgd.objective import Batch, Objective
 from keras_convnets.training.sgd.samples import Parts, Samples
 from keras_convnets.training.sgd.saver import LoopFiles, Saver
@@ -37,27 +33,20 @@ class Diverged(UserError):
     """The loss or the weights are no longer finite."""
 
 
-def objective_for(recipe: Recipe, network: Network, train: Samples) -> Objective:
-    outputs, weights = network.outputs, None
-    if recipe.rare_classes and not (recipe.balance_classes or outputs.several_labels):
-        weights = class_weights(class_counts(train.targets, train.classes), recipe.rare_classes)
-    return Objective(outputs.kind, recipe.label_smoothing, weights)
-
-
 class Loop:
     """Trains the network's train model, from the checkpoint if there is one."""
 
-    def __init__(
-        self, network: Network, parts: Parts, recipe: Recipe, replicas: Replicas, files: LoopFiles
-    ) -> None:
-        self._network, self._parts, self._recipe, self._replicas = network, parts, recipe, replicas
+    def __init__(self, network: Network, parts: Parts, files: LoopFiles) -> None:
+        recipe, replicas, weights = network.recipe, network.replicas, None
+        self.network, self.parts, self._recipe, self._replicas = network, parts, recipe, replicas
         self._steps = steps_per_epoch(len(parts.train.targets), recipe)
-        objective = objective_for(recipe, network, parts.train)
+        if recipe.rare_classes and not (recipe.balance_classes or network.outputs.several_labels):
+            counts = class_counts(parts.train.targets, parts.train.classes)
+            weights = class_weights(counts, recipe.rare_classes)
+        objective = Objective(network.outputs.kind, recipe.label_smoothing, weights)
         self._stepper = Stepper(network.train_model, objective, recipe, replicas)
-        self._saver = Saver(
-            files, network.inference_model, replicas.is_chief, recipe.checkpoint_minutes
-        )
-        self.validator = Validator(network, recipe.pass_size, replicas)
+        self._saver = Saver(files, network.inference_model, replicas, recipe.checkpoint_minutes)
+        self.validator = Validator(network)
         self.state = TrainState(
             loss_scale=_FIRST_LOSS_SCALE if recipe.precision == "float16" else 1.0
         )
@@ -72,12 +61,10 @@ class Loop:
     def is_finished(self) -> bool:
         return schedule.is_finished(self._recipe, self.state.history)
 
-    def run(
-        self, callbacks: Sequence[keras.callbacks.Callback] = (), until_epoch: float = math.inf
-    ) -> None:
+    def run(self, callbacks: KerasCallbacks = (), until_epoch: float = math.inf) -> None:
         if self.is_finished():
             return
-        inference_model, optimizer = self._network.inference_model, self._stepper.optimizer
+        inference_model, optimizer = self.network.inference_model, self._stepper.optimizer
         self._callbacks = Callbacks(
             callbacks, inference_model, optimizer, self._recipe.epochs, self._steps
         )
@@ -92,14 +79,15 @@ class Loop:
         if self._callbacks.finish(self._epoch_logs() if self.state.history else {}):
             self.callback_chose_weights = self._saver.model_is_unsaved = True
             self._saver.save_model()
+        self._replicas.barrier()  # the other workers must not read before the chief has written
 
     def _must_stop(self) -> bool:
         """Whether a callback on any worker asked to stop. After a signal to any, save and exit."""
         own = _CALLBACK_STOP if self._callbacks.want_to_stop else 0
-        requests = self._replicas.all_values(self._signals[0] if self._signals else own)
+        requests = self._replicas.gather(self._signals[0] if self._signals else own).tolist()
         if max(requests) > 0:
             self._save()
-            self._replicas.all_values(0)  # leaving early would abort the chief's write
+            self._replicas.barrier()  # leaving early would abort the chief's write
             note("Saved. Run the same command again to continue.")
             exit_for(max(requests))
         return _CALLBACK_STOP in requests
@@ -108,7 +96,7 @@ class Loop:
         state, recipe, size = self.state, self._recipe, self._recipe.batch_size
         started, first_step = time.monotonic(), state.step
         self._callbacks.on_epoch_begin(state.epoch)
-        batches = epoch_batches(self._parts.train, recipe, self._replicas, state.epoch, state.step)
+        batches = epoch_batches(self.parts.train, recipe, self._replicas, state.epoch, state.step)
         title = f"Epoch {state.epoch + 1}/{recipe.epochs}"
         with progress(title, self._steps * size, state.step * size) as advance:
             for passes in batches:
@@ -146,12 +134,12 @@ class Loop:
 
     def _end_epoch(self) -> dict[str, float]:
         state, recipe, has_callbacks = self.state, self._recipe, bool(self._callbacks.callbacks)
-        batches = epoch_batches(self._parts.train, recipe, self._replicas, state.epoch)
+        batches = epoch_batches(self.parts.train, recipe, self._replicas, state.epoch)
         with self._stepper.averaged(islice(batches, _STATISTICS_BATCHES)):
             history = [*state.history, self._history_row()]
             is_kept = schedule.kept_epoch(recipe, history) == state.epoch
             if (is_kept and self._saver.model_file) or has_callbacks:
-                self._network.publish()
+                self.network.publish()
         self.state = TrainState(history, loss_scale=state.loss_scale)
         self._saver.model_is_unsaved |= is_kept
         if has_callbacks:  # they are shown every epoch's weights, and may change them
@@ -165,19 +153,19 @@ class Loop:
     def _history_row(self) -> dict[str, float]:
         state = self.state
         row = {"epoch": state.epoch + 1, **state.training_means()}
-        if found := self._measure(self._parts.validation):
-            row |= {"val_loss": found.loss, "val_accuracy": found.accuracy}
+        if validation := self._measure(self.parts.validation):
+            row |= {"val_loss": validation.loss, "val_accuracy": validation.accuracy}
         factor = schedule.rate_factor(self._recipe, state.history, state.step - 1, self._steps)
         row["learning_rate"] = float(self._stepper.optimizer.learning_rate.numpy()) * factor
-        if found := self._measure(self._parts.tuning):
-            row |= {"tuning_loss": found.loss, "tuning_recall": found.balanced}
+        if tuning := self._measure(self.parts.tuning):
+            row |= {"tuning_loss": tuning.loss, "tuning_recall": tuning.balanced}
         return row
 
     def _measure(self, samples: Samples) -> Measures | None:
         logits = self.validator.logits(samples)
         if not np.isfinite(logits).all():
             self._diverged()
-        return measure(logits, samples.targets, self._network.outputs.kind) if len(logits) else None
+        return measure(logits, samples.targets, self.network.outputs.kind) if len(logits) else None
 
     def _epoch_logs(self) -> dict[str, float]:
         return {name: value for name, value in self.state.history[-1].items() if name != "epoch"}

@@ -1,21 +1,24 @@
 """What the learning layers are fed: views of decoded images, or frozen layers' output for them."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
+import tensorflow as tf
+from PIL import Image
 
-from keras_convnets.core.console import progress
-from keras_convnets.core.parallel import parallel_map
+from keras_convnets.core.array_store import ArrayStore
 from keras_convnets.data.classes import Targets
+from keras_convnets.data.images import augmentation
 from keras_convnets.data.images.image_set import ImageSet
+from keras_convnets.data.splits import Role, Split
+from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.recipes.schema import Recipe
-from keras_convnets.runtime.replicas import Replicas
-from keras_convnets.training.framing import random_view
-
-Inputs = Any  # one image's array, or a list of them for a network with several inputs
+from keras_convnets.runtime.batching import FROZEN_BATCH, Inputs, outputs_in_order
+from keras_convnets.training.network import Network
 
 
 class Samples(Protocol):
@@ -42,10 +45,25 @@ def sample_rng(seed: int, epoch: int, position: int) -> Random:
     return Random(seed << 80 | epoch << 40 | position)
 
 
-def stacked(inputs: Sequence[Inputs]) -> Inputs:
-    if isinstance(inputs[0], list):
-        return [np.stack(column) for column in zip(*inputs, strict=True)]
-    return np.stack(inputs)
+def random_view(pixels: np.ndarray, recipe: Recipe, rng: Random, mirror: bool) -> np.ndarray:
+    """One augmented view of the pixels that framing keeps."""
+    height, width, size = pixels.shape[0], pixels.shape[1], recipe.input_size
+    if recipe.crop == "inception":
+        box = augmentation.inception_box(height, width, recipe.min_area, rng)
+        interpolation = rng.choice(augmentation.INTERPOLATIONS)
+        pixels = augmentation.resized_patch(pixels, box, size, interpolation)
+    elif recipe.crop == "scale":
+        box = augmentation.scale_box(height, width, size, recipe.scales, rng)
+        pixels = augmentation.resized_patch(pixels, box, size)
+    elif recipe.crop == "shift":
+        pixels = augmentation.shifted(pixels, recipe.shift, rng)
+    elif recipe.zoom and rng.random() < 0.5:
+        pixels = augmentation.zoomed(Image.fromarray(pixels), (height, width), rng)
+    if recipe.turn and rng.random() < 0.5:
+        pixels = augmentation.turned(pixels)
+    if recipe.flip and mirror:
+        pixels = augmentation.mirrored(pixels)
+    return recipe.distortions.apply(pixels, rng)
 
 
 @dataclass(frozen=True)
@@ -78,23 +96,42 @@ class FeatureSamples:
         return self.read(index, rng.randrange(self.views) if rng else 0)
 
 
-def outputs_in_order(
-    forward: Callable[[Sequence[Inputs]], dict[str, np.ndarray]],
-    get: Callable[[int], Inputs],
-    count: int,
-    batch_size: int,
-    replicas: Replicas,
-    title: str,
-) -> Iterator[dict[str, np.ndarray]]:
-    """Run items 0 to `count` through the network. The last batch is padded, then cut back."""
+def images_by_role(data: TrainingSet, split: Split) -> list[ImageSet]:
+    """In the order of `Parts`."""
+    train, tuning, held_out = (data.train.subset(split.rows(role)) for role in Role)
+    return [train, tuning, data.validation if len(data.validation) else held_out]
 
-    def load(start: int) -> list[Inputs]:
-        indices = [min(index, count - 1) for index in range(start, start + batch_size)]
-        return [stacked([get(index) for index in part]) for part in replicas.local_parts(indices)]
 
-    starts = range(0, count, batch_size)
-    with progress(title, count) as advance:
-        batches = parallel_map(load, starts, threads=replicas.input_threads)
-        for start, parts in zip(starts, batches, strict=True):
-            yield {name: values[: count - start] for name, values in forward(parts).items()}
-            advance(min(batch_size, count - start))
+def image_parts(data: TrainingSet, split: Split, recipe: Recipe) -> Parts:
+    return Parts(*(ImageSamples(x, len(data.classes), recipe) for x in images_by_role(data, split)))
+
+
+def stepped_parts(data: TrainingSet, split: Split, network: Network) -> Parts:
+    """The samples that the learning layers take. Frozen layers are run here, once."""
+    recipe, replicas = network.recipe, network.replicas
+    if not network.train_model_inputs:
+        return image_parts(data, split, recipe)
+    (cut,), dtype = network.train_model_inputs, tf.as_dtype(recipe.precision).as_numpy_dtype
+    store, forward = ArrayStore(recipe.feature_memory_gb, math.inf), network.frozen_forward([cut])
+
+    def frozen(role: Role, images: ImageSet) -> FeatureSamples:
+        samples = ImageSamples(images, len(data.classes), recipe)
+        views = int(recipe.views) if role is Role.TRAIN else 1
+
+        def view(number: int) -> np.ndarray:
+            index, turn = divmod(number, views)
+            rng = sample_rng(recipe.seed, turn, index) if role is Role.TRAIN else None
+            # An image's views are mirrored in turn, so two of them cover both sides.
+            return samples.get(index, rng, mirror=turn % 2 == 1)
+
+        size = min(recipe.pass_size, FROZEN_BATCH * replicas.count)
+        batches = outputs_in_order(
+            forward, view, len(images) * views, size, replicas, "Frozen layers"
+        )
+        for number, maps in enumerate(
+            maps for batch in batches for maps in batch[cut].astype(dtype)
+        ):
+            store.add((role, *divmod(number, views)), maps)
+        return FeatureSamples(images.targets, samples.classes, views, lambda *at: store[role, *at])
+
+    return Parts(*map(frozen, Role, images_by_role(data, split)))

@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -12,13 +12,13 @@ from keras_convnets.models.model_files import write_keras_model
 from keras_convnets.runs.checkpoint import TrainState, save_checkpoint
 from keras_convnets.runs.history import log_to_tensorboard, write_history
 from keras_convnets.runs.record import HISTORY_FILE
+from keras_convnets.runtime.replicas import Replicas
 
 # Epochs much shorter than a save are saved a few at a time.
 _WORK_PER_SAVE = 4
 
 
-@dataclass(frozen=True)
-class LoopFiles:
+class LoopFiles(NamedTuple):
     checkpoint: Path
     model: Path | None = None  # the kept epoch's, with the logs beside it. A trial has none.
 
@@ -27,11 +27,12 @@ class Saver:
     """Only the chief writes."""
 
     def __init__(
-        self, files: LoopFiles, inference_model: keras.Model, is_chief: bool, minutes: float
+        self, files: LoopFiles, model: keras.Model, replicas: Replicas, minutes: float
     ) -> None:
-        self._checkpoint = files.checkpoint if is_chief else None
-        self.model_file = files.model if is_chief else None
-        self._inference_model, self._longest_gap = inference_model, 60 * minutes
+        own = replicas.on_chief(lambda: files)
+        self._checkpoint = own.checkpoint if own else None
+        self.model_file = own.model if own else None
+        self._inference_model, self._longest_gap = model, 60 * minutes
         self._saved_at, self._seconds_per_save = time.monotonic(), 0.0
         self.model_is_unsaved = False
 

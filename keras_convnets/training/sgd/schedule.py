@@ -4,11 +4,9 @@ With no counters of their own, they cannot be lost in a restart.
 """
 
 import math
-from collections.abc import Sequence
 
 from keras_convnets.recipes.schema import Recipe
-
-History = Sequence[dict[str, float]]
+from keras_convnets.runs.checkpoint import History
 
 _PLATEAU_DROPS = 3
 

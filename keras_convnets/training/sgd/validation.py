@@ -9,10 +9,10 @@ from keras_convnets.core.outputs import Kind
 from keras_convnets.data.classes import Targets, indicators
 from keras_convnets.evaluation.metrics import mean_average_precision, mean_recall
 from keras_convnets.heads.calibration import cross_entropy
-from keras_convnets.runtime.replicas import Replicas
+from keras_convnets.runtime.batching import outputs_in_order
 from keras_convnets.runtime.runner import Output, Runner
 from keras_convnets.training.network import Network
-from keras_convnets.training.sgd.samples import Samples, outputs_in_order
+from keras_convnets.training.sgd.samples import Samples
 
 
 class Measures(NamedTuple):
@@ -32,10 +32,10 @@ def measure(logits: np.ndarray, targets: Targets, kind: Kind) -> Measures:
 
 
 class Validator:
-    def __init__(self, network: Network, batch_size: int, replicas: Replicas) -> None:
+    def __init__(self, network: Network) -> None:
         runner = Runner(network.train_model, [Output.LOGITS, Output.EMBEDDING])
-        self._forward = replicas.gathering(runner.in_float32)
-        self._batch_size, self._replicas = batch_size, replicas
+        self._forward = network.replicas.gathering(runner.in_float32)
+        self._batch_size, self._replicas = network.recipe.pass_size, network.replicas
 
     def logits(self, samples: Samples) -> np.ndarray:
         """(images, classes)."""
@@ -54,8 +54,8 @@ class Validator:
             "Validation",
         )
         columns = slice(0) if first_feature is None else slice(first_feature, None)
-        found = [(b[Output.LOGITS], b[Output.EMBEDDING][:, columns].copy()) for b in batches]
-        if not found:
+        parts = [(b[Output.LOGITS], b[Output.EMBEDDING][:, columns].copy()) for b in batches]
+        if not parts:
             return np.empty((0, samples.classes), np.float32), np.empty((0, 0), np.float32)
-        logits, embeddings = zip(*found, strict=True)
+        logits, embeddings = zip(*parts, strict=True)
         return np.concatenate(logits), np.concatenate(embeddings)

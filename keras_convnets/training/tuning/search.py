@@ -58,7 +58,7 @@ def tune(
     if replicas.has_remote:
         raise UserError("A search runs on one machine. Unset TF_CONFIG.")
     folder = RunFolder(Path(output), is_search=True)
-    base = load_recipe(recipe or STEPPED_RECIPE, settings, folder.format)
+    base = load_recipe(recipe, settings, folder.stored_recipe, STEPPED_RECIPE)
     sample = read_space(space, base, fixed=settings.keys())
     dataset = open_data(data, validation, images, LabelHint(base.multi_label))
     require_outside(folder.path, dataset)

@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +16,24 @@ from keras_convnets.core.files import read_json, write_json, write_text
 from keras_convnets.core.specs import FORMAT_VERSION
 from keras_convnets.data.examples import DataSet
 from keras_convnets.data.splits import Split
+from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.recipes.schema import DATA, FROZEN, Affects, Recipe
+from keras_convnets.runs import format_1
 from keras_convnets.runs.folder import RunFolder
 from keras_convnets.runs.record import JOURNAL_FILE
 from keras_convnets.runtime.replicas import Replicas
-from keras_convnets.training.holdout import folded_split, format_1_split, held_out_split
-from keras_convnets.training.job import Job, prepare
+from keras_convnets.training.fine_tuning import start_fine_tuning
+from keras_convnets.training.framing import frame
+from keras_convnets.training.holdout import folded_split, held_out_split
+from keras_convnets.training.mobile import search_sizes
+from keras_convnets.training.network import Network, outputs_for
 from keras_convnets.training.sgd import schedule
 from keras_convnets.training.sgd.batches import require_even_batches
-from keras_convnets.training.sgd.fit import stepped_parts
 from keras_convnets.training.sgd.loop import Diverged, Loop
-from keras_convnets.training.sgd.samples import Parts
+from keras_convnets.training.sgd.samples import stepped_parts
 from keras_convnets.training.sgd.saver import LoopFiles
 from keras_convnets.training.sgd.validation import measure
-from keras_convnets.training.solving import SolvedHead, embed
+from keras_convnets.training.solving import embed, solve
 
 BEST_FILE = "best.toml"
 
@@ -81,15 +86,15 @@ class TrialRunner:
         self._searched, self._journal = searched, folder.path / JOURNAL_FILE
         self._latest: dict[str, tuple[Any, Any]] = {}
         self._trials: list[Trial] = []
-        if folder.has_progress:
+        if folder.progress:
             journal = read_json(self._journal, ("space", "trials"))
             folder.require_same("search space", journal["space"], searched)
             self._trials = [Trial(**trial) for trial in journal["trials"]]
-        job = self._job(base)
-        folder.accept_job(job)
-        folder.describe(base, job)
+        data, recipe, network = self._start(base)
+        folder.resume(data, recipe, network.fingerprint, network.frozen_layers())
+        folder.write(folder.new_record(data, recipe, network.fingerprint), base)
         self._write_journal()
-        self.longest_trial = job.recipe.epochs
+        self.longest_trial = recipe.epochs
 
     def _reused(
         self, what: str, recipe: Recipe, depends_on: Sequence[Affects], make: Callable[[], Any]
@@ -101,10 +106,23 @@ class TrialRunner:
             self._latest[what] = key, make()
         return self._latest[what][1]
 
-    def _job(self, recipe: Recipe) -> Job:
-        order = self._folder.class_order
-        data = self._reused("data", recipe, [DATA], lambda: prepare(self._dataset, recipe, order))
-        return Job.start(recipe, data, self._replicas)
+    def _start(self, stated: Recipe) -> tuple[TrainingSet, Recipe, Network]:
+        """As `train` starts: frame the data, choose the size if asked to, and build the network."""
+
+        def framed(recipe: Recipe, what: str) -> TrainingSet:
+            order = self._folder.class_order
+            return self._reused(
+                what, recipe, [DATA], lambda: frame(self._dataset, recipe, order)[0]
+            )
+
+        data = framed(stated, "data")
+        if stated.max_mb:
+            search = partial(search_sizes, data, stated, self._replicas)
+            sizes = self._reused("sizes", stated, [DATA, FROZEN], search)
+            stated = stated.with_settings(sizes.choose().settings)
+            data = framed(stated, "smaller data")
+        recipe = stated.sized_for(len(data.train), data.spec.crop)
+        return data, recipe, Network(recipe, outputs_for(data), data.spec, self._replicas)
 
     def _checkpoint(self, settings: Mapping[str, Any]) -> Path:
         name = hashlib.sha256(
@@ -131,53 +149,45 @@ class TrialRunner:
         return trial.val_accuracy
 
     def _train(self, settings: dict[str, Any], epochs: int) -> Trial:
-        recipe = self._base.with_settings(settings).for_this_machine()
-        require_even_batches(recipe, self._replicas.count)
-        job = self._job(recipe)
+        stated = self._base.with_settings(settings).for_this_machine()
+        require_even_batches(stated, self._replicas.count)
+        data, recipe, network = self._start(stated)
+
+        def reused(what: str, make: Callable[[], Any]) -> Any:
+            return self._reused(what, recipe, [DATA, FROZEN], make)
+
         if recipe.solves_head:
-            features = self._reused("features", recipe, [DATA, FROZEN], lambda: embed(job))
-            split = self._reused(
-                "split",
-                recipe,
-                [DATA, FROZEN],
-                lambda: folded_split(job.data, features, recipe.seed, job.inherited),
-            )
-            head = SolvedHead(job, features, split, nested=False)
-            if not head.fit.scored.any():
+            features = reused("features", lambda: embed(data, network))
+            split = reused("split", lambda: folded_split(data, features, recipe))
+            solution = solve(features, data, recipe, split, nested=False)
+            if not (rows := solution.fit.scored).any():
                 raise UserError("No image can be held out, so trials cannot be compared.")
             if not recipe.takes_steps:
-                logits, targets = (
-                    x[head.fit.scored] for x in (head.fit.out_of_fold, job.data.train.targets)
+                scores = measure(
+                    solution.fit.out_of_fold[rows], data.train.targets[rows], data.kind
                 )
-                found = measure(logits, targets, job.network.outputs.kind)
-                return Trial(settings, epochs, found.balanced, found.loss)
-            parts: Parts = head.start_fine_tuning()
+                return Trial(settings, epochs, scores.balanced, scores.loss)
+            parts = start_fine_tuning(solution, data, network)
         else:
-            _ = (
-                job.network.train_model
-            )  # first, so that dropout's seeds are those that `train` draws
-            parts = self._reused(
-                "parts", recipe, [DATA, FROZEN], lambda: stepped_parts(job, self._split(job))
-            )
+            split = reused("split", lambda: self._held_out_split(data, recipe))
+            parts = reused("parts", lambda: stepped_parts(data, split, network))
         if recipe.choose_on == "tuning" and not len(parts.tuning.targets):
             raise UserError(
                 "There are too few images to set some aside for tuning. Raise tuning_fraction."
             )
-        loop = Loop(
-            job.network, parts, job.recipe, self._replicas, LoopFiles(self._checkpoint(settings))
-        )
+        loop = Loop(network, parts, LoopFiles(self._checkpoint(settings)))
         try:
             loop.run(until_epoch=epochs)
         except Diverged:
             return Trial(settings, epochs, 0.0, None)
         history = loop.state.history[:epochs]
-        score, negated_loss = schedule.merit(history[schedule.kept_epoch(job.recipe, history)])
+        score, negated_loss = schedule.merit(history[schedule.kept_epoch(recipe, history)])
         return Trial(settings, epochs, score, -negated_loss)
 
-    def _split(self, job: Job) -> Split:
+    def _held_out_split(self, data: TrainingSet, recipe: Recipe) -> Split:
         if self._folder.format == 1:
-            return format_1_split(job.data, job.recipe)
-        return held_out_split(job.data, job.recipe, job.inherited)
+            return format_1.split_of(data, recipe.validation_fraction, recipe.seed)
+        return held_out_split(data, recipe)
 
     def _write_journal(self) -> None:
         trials = [asdict(trial) for trial in self._trials]
