@@ -6,6 +6,7 @@ from pathlib import Path
 
 from keras_convnets.data.images.decoding import ImageLike
 
+TFDS_PREFIX = "tfds:"
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 SPLIT_NAMES = {
     "train": TRAIN,

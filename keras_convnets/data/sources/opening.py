@@ -1,21 +1,18 @@
 """From whatever a user passes as DATA to a `DataSet`."""
 
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import tensorflow as tf
-
 from keras_convnets.core.errors import UserError
 from keras_convnets.core.files import PathLike
 from keras_convnets.data.classes import labels_in
-from keras_convnets.data.examples import TRAIN, VALIDATION, DataSet, LabelHint
-from keras_convnets.data.sources import tfds
+from keras_convnets.data.examples import TFDS_PREFIX, TRAIN, VALIDATION, DataSet, LabelHint
 from keras_convnets.data.sources.in_memory import read_arrays
 from keras_convnets.data.sources.layout import CLASSES_PREFIX, read_folder
 from keras_convnets.data.sources.table import read_frame, read_label_file
-from keras_convnets.data.sources.tf_dataset import read_tf_dataset
 
 # A path, "tfds:NAME", (images, labels), a tf.data.Dataset, or a DataFrame.
 Data: TypeAlias = Any
@@ -66,7 +63,10 @@ def _is_table(data: Data) -> bool:
 
 
 def _open(data: Data, images: Path | None, hint: LabelHint) -> DataSet:
-    if isinstance(data, tf.data.Dataset):
+    # TensorFlow takes seconds to import, and whoever has a tf.data.Dataset has done so.
+    if (tf := sys.modules.get("tensorflow")) and isinstance(data, tf.data.Dataset):
+        from keras_convnets.data.sources.tf_dataset import read_tf_dataset
+
         return read_tf_dataset(data, hint)
     if isinstance(data, tuple) and len(data) == 2:
         return read_arrays(data[0], data[1], hint)
@@ -77,8 +77,10 @@ def _open(data: Data, images: Path | None, hint: LabelHint) -> DataSet:
             f"The data must be (images, labels), a DataFrame, a tf.data.Dataset, {_KINDS}."
         )
     text = os.fspath(data)
-    if text.startswith(tfds.PREFIX):
-        dataset = tfds.read_named(text.removeprefix(tfds.PREFIX))
+    if text.startswith(TFDS_PREFIX):
+        from keras_convnets.data.sources.tfds import read_named
+
+        dataset = read_named(text.removeprefix(TFDS_PREFIX))
     elif _is_table(data) and Path(data).is_file():
         return read_label_file(Path(data), images, hint)
     else:
@@ -96,12 +98,16 @@ def _open_folder(path: Path, stated_as_classes: bool) -> DataSet:
     prepared = [marker.parent for marker in markers if marker.with_name("features.json").exists()]
     if len(prepared) > 1:
         raise UserError(f"{path} holds several versions. Name one, such as {max(prepared)}.")
-    return tfds.read_prepared(prepared[0]) if prepared else read_folder(path, stated_as_classes)
+    if prepared:
+        from keras_convnets.data.sources.tfds import read_prepared
+
+        return read_prepared(prepared[0])
+    return read_folder(path, stated_as_classes)
 
 
 def absolute_location(dataset: DataSet) -> str | None:
     """What would open the data set again from another working folder."""
-    if dataset.location is None or dataset.location.startswith(tfds.PREFIX):
+    if dataset.location is None or dataset.location.startswith(TFDS_PREFIX):
         return dataset.location
     prefix = CLASSES_PREFIX if dataset.location.startswith(CLASSES_PREFIX) else ""
     return prefix + str(Path(dataset.location.removeprefix(prefix)).resolve())

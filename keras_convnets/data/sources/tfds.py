@@ -11,9 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from keras_convnets.core.errors import UserError, import_extra
-from keras_convnets.data.examples import SPLIT_NAMES, DataSet, Example
+from keras_convnets.data.examples import SPLIT_NAMES, TFDS_PREFIX, DataSet, Example
 
-PREFIX = "tfds:"
 # A TFRecord is a 64-bit length and its checksum, the data, and the data's checksum.
 _HEADER = struct.Struct("<QI")
 _FOOTER_BYTES = 4
@@ -30,8 +29,8 @@ def read_named(name: str) -> DataSet:
             builder = tfds.builder(name)
             builder.download_and_prepare()
     except Exception as error:  # downloads and each data set's own code fail in many ways
-        raise UserError(f"Could not prepare {PREFIX}{name}: {error}") from error
-    return _read(tfds, builder, PREFIX + name)
+        raise UserError(f"Could not prepare {TFDS_PREFIX}{name}: {error}") from error
+    return _read(tfds, builder, TFDS_PREFIX + name)
 
 
 def read_prepared(folder: Path) -> DataSet:
