@@ -6,7 +6,7 @@ No single cell can tell, so all the column's distinct cells are weighed together
 import ast
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from keras_convnets.core.errors import UserError
 from keras_convnets.data.classes import class_key
@@ -60,14 +60,19 @@ def _with_phrases(split: Reading, known: Collection[str]) -> Reading:
     for words in split.values():
         for word in set(words):
             cells_with[word].append(f" {' '.join(words)} ")
-    phrases = [name for name in known if " " in name]
+    phrases = {tuple(name.split(" ")) for name in known}
     for words in split.values() if not known else ():
         phrase = " ".join(words)
         if len(words) > 1 and all(f" {phrase} " in cell for w in words for cell in cells_with[w]):
-            phrases.append(phrase)
-    longest_first = sorted(phrases, key=len, reverse=True)
-    label = re.compile("|".join([*(rf"{re.escape(p)}(?!\S)" for p in longest_first), r"\S+"]))
-    return {cell: tuple(label.findall(" ".join(words))) for cell, words in split.items()}
+            phrases.add(words)
+    return {cell: tuple(_longest_phrases(words, phrases)) for cell, words in split.items()}
+
+
+def _longest_phrases(words: tuple[str, ...], phrases: set[tuple[str, ...]]) -> Iterator[str]:
+    while words:
+        length = next((n for n in range(len(words), 1, -1) if words[:n] in phrases), 1)
+        yield " ".join(words[:length])
+        words = words[length:]
 
 
 def _are_joined(split: Reading, separator: str, source: str) -> bool:
