@@ -1,20 +1,26 @@
-"""Writing CSV files that are safe to open in a spreadsheet."""
+"""Writing CSV files that are safe to open in a spreadsheet, and reading their cells back."""
 
 import codecs
 import csv
+import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from keras_convnets.core.files import PathLike, replacing, require_replaceable
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+# A text that only looks escaped is escaped too, so that reading can undo exactly one step.
+_FORMULA = re.compile(r"'* *[-=+@\t\r\n]")
 
 
 def _as_text(cell: object) -> object:
     """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
-    is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
-    return f"'{cell}" if is_formula else cell
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def unescaped(cell: str) -> str:
+    """A cell without the apostrophe that `writing_csv` puts before a formula."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
 def require_own_csv(path: PathLike, first_headings: Sequence[str]) -> None:
