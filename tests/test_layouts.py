@@ -8,7 +8,7 @@ import pytest
 
 import keras_convnets as kc
 from keras_convnets.data.sources.opening import open_data
-from tests.support import CLASSES, prepared, write_shapes
+from tests.support import CLASSES, prepared, run_python, write_shapes
 
 
 def counts(data, **options):
@@ -99,3 +99,75 @@ def test_preparing_opens_each_file_once(shapes, monkeypatch):
     for images in (data.train, data.validation):
         assert all(images.pixels(index).shape == (32, 32, 3) for index in range(len(images)))
     assert {opened[str(file)] for file in shapes.glob("*/*/*")} == {1}
+
+
+@pytest.mark.parametrize(
+    ("image", "masks"),
+    [
+        ("scan ({}).png", ["scan ({})_mask.png", "scan ({})_mask_1.png"]),
+        ("ISIC_{}.jpg", ["ISIC_{}_Segmentation.png", "ISIC_{}_superpixels.png"]),
+        ("images/COVID-{}.png", ["masks/COVID-{}.png"]),
+        ("{}_rgb.png", ["{}-GT.png", "mask_{}.png"]),
+        ("{}/image.png", ["{}/mask.png"]),
+    ],
+)
+def test_masks_are_left_out_and_counted(image, masks, tmp_path):
+    for name in ("benign", "malignant"):
+        for file in (
+            form.format(f"{name[0]}{number}") for form in (image, *masks) for number in range(3)
+        ):
+            (tmp_path / name / file).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name / file).touch()
+    (tmp_path / "benign" / image.format("b2")).unlink()
+    data = open_data(tmp_path)
+    assert len(data.splits["train"]) == 5 and len(data.unused) == 6 * len(masks)
+    assert f"left out: {6 * len(masks)}" in data.reading[0]
+
+
+def test_photos_of_masks_are_no_companions(tmp_path):
+    for file in ("with_mask/1.png", "with_mask/1_mask.png", "plain/1.png", "plain/no mask 2.png"):
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).touch()
+    assert counts(tmp_path) == {"train": 4}
+
+
+def test_files_named_after_others_by_an_unknown_word_are_used_and_named(copy):
+    for number in range(3):
+        shutil.copy(copy / "train/top/0.png", copy / f"train/top/{number}_flip.png")
+    (sentence,) = open_data(copy).reading
+    assert "3 files" in sentence and "'_flip'" in sentence and counts(copy)["train"] == 51
+
+
+@pytest.mark.parametrize("names", [("images", "masks"), ("benign", "benign_mask", "normal")])
+def test_a_folder_that_may_hold_masks_is_asked_about(names, tmp_path):
+    write_shapes(tmp_path, 2, 0, names)
+    with pytest.raises(kc.UserError, match=f"'{names[1]}' could be a class or the masks"):
+        open_data(tmp_path)
+    assert counts(f"classes:{tmp_path}") == {"train": 2 * len(names)}
+
+
+def test_images_that_were_not_sorted_are_unlabelled(tmp_path, cli):
+    write_shapes(tmp_path, 2, 0, ["cat", "dog", "_not_sure"])
+    result = kc.check(tmp_path)
+    assert list(result.counts) == ["cat", "dog"] and len(result.unlabelled) == 2 and result.ok
+    assert "Unlabelled images, which are not scored: 2" in cli("check", tmp_path)[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("a.zip", "Unpack"), ("a.tar.gz", "Unpack"), ("a.MP4", "frames")]
+)
+def test_an_archive_or_a_video_is_told_what_to_do(name, advice, tmp_path):
+    (tmp_path / name).touch()
+    with pytest.raises(kc.UserError, match=advice):
+        open_data(tmp_path / name)
+
+
+def test_listing_a_folder_imports_no_tensorflow(shapes):
+    # The package's own __init__ imports Keras, so it is kept from running.
+    code = (
+        "import sys, types; package = sys.modules['keras_convnets'] = types.ModuleType('p');"
+        "package.__path__ = ['keras_convnets'];"
+        "from keras_convnets.data.sources.opening import open_data;"
+        "open_data(sys.argv[1]); print('tensorflow' in sys.modules)"
+    )
+    assert run_python(code, shapes) == "False\n"

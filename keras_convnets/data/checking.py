@@ -33,7 +33,10 @@ class DataCheck:
     sizes: dict[str, tuple[int, int]]  # the smallest, median and largest (width, height)
     white_level: int | None  # the scale that 16-bit images would get
     unusable: list[Problem]
-    unused: list[Problem]  # images in folders that are no split
+    unused: list[Problem]  # images in no split, and masks
+    unlabelled: list[str]
+    reading: list[str]  # sentences that say how the data was read
+    columns: dict[str, list[str]]  # a table's headings, by role
     class_problems: list[str]
     leaks: list[list[str]]  # identical, in training and in another split
     conflicts: list[list[str]]  # identical, under different labels
@@ -98,6 +101,9 @@ def check_data(dataset: DataSet) -> tuple[DataCheck, list[Checked]]:
         white_level=white_level(checked) if any(i.peak is not None for i in checked) else None,
         unusable=unusable,
         unused=dataset.unused,
+        unlabelled=dataset.unlabelled,
+        reading=dataset.reading,
+        columns=dataset.roles,
         class_problems=class_problems,
         leaks=_names(filter(_leaks, copies)),
         conflicts=_names(filter(_has_two_labels, copies)),

@@ -62,10 +62,14 @@ class DataSet:
     class_order: list[str] | None = None  # where the source numbers its classes
     folders: list[Path] = field(default_factory=list)  # nothing may be written in these
     strays: list[Problem] = field(default_factory=list)  # images that seem to be misplaced
-    unused: list[Problem] = field(default_factory=list)  # images in folders that are no split
+    unused: list[Problem] = field(default_factory=list)  # images in no split, and masks
     several_labels: bool = False
     bare_numbers: bool = False  # whether the labels are numbers, which may be names or positions
     images_folder: str | None = None  # where a table's images were said to be
+    unlabelled: list[str] = field(default_factory=list)  # files, neither trained on nor scored
+    reading: list[str] = field(default_factory=list)  # sentences that say how it was read
+    roles: dict[str, list[str]] = field(default_factory=dict)  # a table's headings, by role
+    columns: dict[str, list[str]] = field(default_factory=dict)  # what was stated, to remember
 
     @property
     def title(self) -> str:

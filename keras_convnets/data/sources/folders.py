@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from keras_convnets.data.images.decoding import IMAGE_SUFFIXES
@@ -37,13 +37,16 @@ def subfolders(folder: str) -> list[Entry]:
     return [entry for entry in entries(folder) if is_folder(entry)]
 
 
-def walk(folder: str, roots: Sequence[Path] = (), depth: float = math.inf) -> Iterator[str]:
+def walk(
+    folder: str, roots: Sequence[Path] = (), depth: float = math.inf, skipped: Collection[Path] = ()
+) -> Iterator[str]:
     """Every file below a folder, following links.
 
     No folder is entered twice, and no link is followed that leads back up: to a folder that
-    holds the link itself or one of the resolved `roots`.
+    holds the link itself or one of the resolved `roots`. The resolved `skipped` folders are
+    passed over, unless the walk starts at one.
     """
-    entered: set[Path] = set()
+    entered = set(skipped) - {Path(folder).resolve()} if skipped else set()
 
     def files(folder: str, above: tuple[Path, ...], depth: float) -> Iterator[str]:
         real = Path(folder).resolve()
@@ -64,6 +67,6 @@ def is_flat_folder(path: Path) -> bool:
     return path.is_dir() and not subfolders(str(path)) and not (path / "features.json").exists()
 
 
-def files_in(folder: Path) -> list[str]:
+def files_in(folder: Path, skipped: Collection[Path] = ()) -> list[str]:
     """The files that may be images, in a folder without labels."""
-    return [file for file in walk(str(folder)) if not is_sidecar(file)]
+    return [file for file in walk(str(folder), skipped=skipped) if not is_sidecar(file)]

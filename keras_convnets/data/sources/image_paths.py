@@ -3,18 +3,17 @@
 import os
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cache
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache, cached_property
 from pathlib import Path
 
 from keras_convnets.core.errors import UserError, some_of
 from keras_convnets.data.classes import plain_number
 from keras_convnets.data.sources.folders import entries, has_image_suffix, walk
 
-Index = dict[str, list[str]]  # files by `_loose_key`
-
 _SEARCH_DEPTH = 3
 _MOST = 0.9  # a folder with this share of a table's images is where they are
+_SAMPLE = 50
 
 
 class MissingFile(str):
@@ -23,26 +22,100 @@ class MissingFile(str):
     nearly: str | None = None
 
 
-def locate(cells: Sequence[str], folder: Path, hints: Collection[str], source: str) -> list[str]:
-    """Each cell's path: in `folder` itself if most are there, or else in the folders below it.
+class _Index:
+    """Image files by how their paths end. Thousands may share a name, so no list is searched."""
 
-    `hints` are words, such as the split's name, that choose between folders with equal names.
+    def __init__(self, files: Iterable[str]) -> None:
+        self._files = list(filter(has_image_suffix, files))
+        self._by_ending = cache(self._index_endings)
+
+    def _index_endings(self, parts: int) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for file in self._files:
+            ending = "/".join(_composed(file.replace("\\", "/")).split("/")[-parts:])
+            index[ending].append(file)
+            index[_without_suffix(ending)].append(file)
+        return index
+
+    def matches(self, cell: str) -> list[str]:
+        """The files whose path ends in the cell, with or without their extension."""
+        ending = _composed(cell.replace("\\", "/")).removeprefix("./")
+        index = self._by_ending(ending.count("/") + 1)
+        # In a table with gaps, the id 1001 is saved as 1001.0.
+        return index.get(ending) or index.get(plain_number(ending), [])
+
+    @cached_property
+    def _by_loose_key(self) -> dict[str, str]:
+        return {_loose_key(file): file for file in reversed(self._files)}
+
+    def missing(self, path: str) -> MissingFile:
+        missing = MissingFile(path)
+        missing.nearly = self._by_loose_key.get(_loose_key(path))
+        return missing
+
+
+class ImageFinder:
+    """Finds a table's images in `folder`, or else below it.
+
+    Unless the folder was stated, paths may also start above it or in the working folder.
     """
-    index_of = cache(_folder_index)
-    paths = [os.path.join(folder, cell.replace("\\", "/")) for cell in cells]  # noqa: PTH118  (far quicker)
-    found = [_existing(path, index_of, source) for path in paths]
-    if 2 * found.count(None) > len(found):
-        below = _index(walk(str(folder), depth=_SEARCH_DEPTH))
-        matches = [_matches(cell, below) for cell in cells]
-        home = _home_folder(matches, folder, hints, source)
-        for row, (cell, files) in enumerate(zip(cells, matches, strict=True)):
-            files = [file for file in files if home is None or Path(file).is_relative_to(home)]
-            found[row] = found[row] or _only(files, cell, source)
-        return [file or _missing(path, below) for file, path in zip(found, paths, strict=True)]
-    return [
-        file or _missing(path, index_of(str(Path(path).parent)))
-        for file, path in zip(found, paths, strict=True)
-    ]
+
+    def __init__(self, folder: Path, is_stated: bool) -> None:
+        self.folder = folder
+        self._other_starts = [] if is_stated else [*folder.resolve().parents[:2], Path()]
+        self._index_of = cache(_folder_index)
+
+    @cached_property
+    def _below(self) -> _Index:
+        return _Index(walk(str(self.folder), depth=_SEARCH_DEPTH))
+
+    def count(self, cells: Sequence[str]) -> int:
+        """How many of the first few cells name an image."""
+        sample = list(filter(None, cells[:_SAMPLE]))
+        return self._count_inside(sample) or max(
+            (_count_files(sample, start) for start in self._other_starts), default=0
+        )
+
+    def _count_inside(self, sample: Sequence[str]) -> int:
+        return _count_files(sample, self.folder) or sum(map(bool, map(self._below.matches, sample)))
+
+    def locate(self, cells: Sequence[str], hints: Collection[str], source: str) -> list[str]:
+        """Each cell's path: in the folder itself if most are there, or else below it.
+
+        `hints` are words, such as the split's name, that choose between folders with equal names.
+        """
+        folder, sample = self.folder, cells[:_SAMPLE]
+        if not self._count_inside(sample):
+            starts = (s for s in self._other_starts if 2 * _count_files(sample, s) > len(sample))
+            folder = next(starts, folder)
+        paths = {cell: _joined(folder, cell) for cell in cells}
+        found = {cell: self._existing(path, source) for cell, path in paths.items()}
+        look_below = 2 * list(found.values()).count(None) > len(found)
+        if look_below:
+            matches = {cell: self._below.matches(cell) for cell in paths}
+            home = _home_folder(list(matches.values()), self.folder, hints, source)
+            for cell, files in matches.items():
+                files = [file for file in files if home in (None, _top(file, self.folder))]
+                found[cell] = found[cell] or _only(files, cell, source)
+        for cell, path in paths.items():
+            if not found[cell]:
+                index = self._below if look_below else self._index_of(os.path.split(path)[0])
+                paths[cell] = index.missing(path)
+        return [found[cell] or paths[cell] for cell in cells]
+
+    def _existing(self, path: str, source: str) -> str | None:
+        if os.path.isfile(path):  # noqa: PTH113
+            return path
+        parent, name = os.path.split(path)
+        return _only(self._index_of(parent).matches(name), name, source)
+
+
+def _joined(folder: Path, cell: str) -> str:
+    return os.path.join(folder, cell.replace("\\", "/"))  # noqa: PTH118  (far quicker)
+
+
+def _count_files(cells: Sequence[str], folder: Path) -> int:
+    return sum(os.path.isfile(_joined(folder, cell)) for cell in cells)  # noqa: PTH113
 
 
 def _composed(text: str) -> str:
@@ -59,35 +132,8 @@ def _loose_key(path: str) -> str:
     return _composed(name).casefold().removesuffix(".0").lstrip("0")
 
 
-def _index(files: Iterable[str]) -> Index:
-    index = defaultdict(list)
-    for file in filter(has_image_suffix, files):
-        index[_loose_key(file)].append(file)
-    return dict(index)
-
-
-def _folder_index(folder: str) -> Index:
-    return _index(entry.path for entry in entries(folder)) if Path(folder).is_dir() else {}
-
-
-def _matches(cell: str, index: Index) -> list[str]:
-    """The files whose path ends in the cell, with or without their extension."""
-    # In a table with gaps, the id 1001 is saved as 1001.0.
-    forms = (cell, plain_number(cell))
-    ending = tuple("/" + _composed(form.replace("\\", "/")).removeprefix("./") for form in forms)
-    return [
-        file
-        for file in index.get(_loose_key(cell), ())
-        for path in ["/" + _composed(file.replace("\\", "/"))]
-        if path.endswith(ending) or _without_suffix(path).endswith(ending)
-    ]
-
-
-def _existing(path: str, index_of: Callable[[str], Index], source: str) -> str | None:
-    if os.path.isfile(path):  # noqa: PTH113
-        return path
-    parent, name = os.path.split(path)
-    return _only(_matches(name, index_of(parent)), name, source)
+def _folder_index(folder: str) -> _Index:
+    return _Index([e.path for e in entries(folder)] if os.path.isdir(folder) else [])  # noqa: PTH112
 
 
 def _only(files: list[str], cell: str, source: str) -> str | None:
@@ -99,12 +145,17 @@ def _only(files: list[str], cell: str, source: str) -> str | None:
     return files[0] if files else None
 
 
+def _top(file: str, folder: Path) -> str:
+    """The entry of `folder` that holds a file which was found by walking it."""
+    return file[len(str(folder)) :].lstrip(os.sep).partition(os.sep)[0]
+
+
 def _home_folder(
     matches: list[list[str]], folder: Path, hints: Collection[str], source: str
-) -> Path | None:
+) -> str | None:
     """The one sub-folder that holds nearly all the images, unless they are spread over several."""
-    start = len(folder.parts)
-    counts = Counter(top for files in matches for top in {Path(f).parts[start] for f in files})
+    tops = [{_top(file, folder) for file in files} for files in matches]
+    counts = Counter(top for own in tops for top in own)
     homes = [top for top, count in counts.items() if count >= _MOST * len(matches)]
     if len(homes) > 1:
         homes = [top for top in homes if any(hint in top.lower() for hint in hints)] or homes
@@ -112,14 +163,5 @@ def _home_folder(
         raise UserError(
             f"The images of {source} could be in {some_of(sorted(homes))}. Say which with --images."
         )
-    if not homes:
-        return None
     # Where folders reuse names, as train/1.jpg and test/1.jpg do, no other folder can stand in.
-    names_recur = any(len({Path(file).parts[start] for file in files}) > 1 for files in matches)
-    return folder / homes[0] if names_recur else None
-
-
-def _missing(path: str, index: Index) -> MissingFile:
-    missing = MissingFile(path)
-    missing.nearly = next(iter(index.get(_loose_key(path), ())), None)
-    return missing
+    return homes[0] if homes and any(len(own) > 1 for own in tops) else None

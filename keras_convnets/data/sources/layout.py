@@ -1,13 +1,22 @@
 """Telling class folders from split folders, and reading either."""
 
+import hashlib
+import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NoReturn
 
 from keras_convnets.core.errors import UserError, some_of
-from keras_convnets.data.classes import class_key
-from keras_convnets.data.examples import SPLIT_NAMES, TRAIN, DataSet, Example, Problem
+from keras_convnets.data.classes import class_key, in_class_order, labels_in
+from keras_convnets.data.examples import SPLIT_NAMES, TRAIN, DataSet, Example, LabelHint, Problem
+from keras_convnets.data.sources.class_folders import NO_LABEL, class_of_folder, means_unlabelled
+from keras_convnets.data.sources.companions import (
+    are_images_and_masks,
+    companions,
+    endings_of_variants,
+    is_named_as_companion,
+)
 from keras_convnets.data.sources.folders import (
     Entry,
     entries,
@@ -16,13 +25,17 @@ from keras_convnets.data.sources.folders import (
     subfolders,
     walk,
 )
+from keras_convnets.data.sources.headings import words
 
 # Before a folder's path, this states that its folders are classes, whatever they look like.
 CLASSES_PREFIX = "classes:"
 
+_COMPANION = "a mask or another companion of an image"
 
-def read_folder(root: Path, stated_as_classes: bool = False) -> DataSet:
+
+def read_folder(root: Path, hint: LabelHint, stated_as_classes: bool = False) -> DataSet:
     data = DataSet((CLASSES_PREFIX if stated_as_classes else "") + str(root), {})
+    data.several_labels = bool(hint.several)
     splits = {} if stated_as_classes else _split_folders(root)
     roots = [root.resolve()]
     for split, folder in (splits or {TRAIN: str(root)}).items():
@@ -30,13 +43,23 @@ def read_folder(root: Path, stated_as_classes: bool = False) -> DataSet:
         examples = []
         for entry in entries(_without_double(folder) if splits else folder):
             if is_folder(entry):
-                labels = (entry.name,)
-                files = walk(entry.path, [*roots, data.folders[-1]])
-                examples += [Example(file, labels) for file in files]
+                files = _without_companions(entry, [*roots, data.folders[-1]], data)
+                labels = (entry.name,) if stated_as_classes else _labels_of(entry.name, hint)
+                if labels is None:
+                    data.unlabelled += filter(has_image_suffix, files)
+                else:
+                    examples += [Example(file, labels) for file in files]
+                    data.several_labels |= bool(files) and not labels
             elif has_image_suffix(entry.name):
                 data.strays.append(Problem(entry.path, "not in a class folder"))
+        if not stated_as_classes:
+            _require_no_folder_of_masks(examples, folder)
         if examples:
             data.splits[split] = examples
+    if data.several_labels:
+        data.splits = {split: _with_copies_joined(own) for split, own in data.splits.items()}
+    if data.unlabelled and not data.splits:
+        raise UserError(f"All images in {root} are unlabelled. Move some into class folders.")
     if not data.splits:
         raise UserError(
             f"{root} has no class folders with files in them. Expected {root}/CLASS/IMAGE, "
@@ -44,11 +67,75 @@ def read_folder(root: Path, stated_as_classes: bool = False) -> DataSet:
         )
     for entry in entries(str(root)) if splits else ():
         if entry.path not in splits.values():
-            files = walk(entry.path, roots) if is_folder(entry) else iter([entry.path])
+            files = list(walk(entry.path, roots)) if is_folder(entry) else [entry.path]
             reason = _why_unused(entry)
             data.unused += [Problem(file, reason) for file in files if has_image_suffix(file)]
     data.folders += roots
+    data.reading += _notes_on_names(data)
     return data
+
+
+def _labels_of(folder: str, hint: LabelHint) -> tuple[str, ...] | None:
+    """The labels of the images in a folder, or None if they are unlabelled."""
+    if folder in hint.names:
+        return (folder,)
+    if folder == NO_LABEL:  # only a model for several labels answers so
+        return None if hint.several is False else ()
+    return None if means_unlabelled(folder) else (class_of_folder(folder),)
+
+
+def _without_companions(folder: Entry, roots: list[Path], data: DataSet) -> list[str]:
+    files = {file[len(folder.path) :]: file for file in walk(folder.path, roots)}
+    left_out = companions(list(files), folder.name)
+    data.unused += [Problem(files.pop(name), _COMPANION) for name in sorted(left_out)]
+    return list(files.values())
+
+
+def _require_no_folder_of_masks(examples: list[Example], folder: str) -> None:
+    """`masks` beside `images`, or `benign_mask` beside `benign`, with files of the same names."""
+    if not any(map(is_named_as_companion, labels_in(examples))):
+        return
+    labels = {example.name[len(folder) :]: example.label for example in examples}
+    masks = Counter(labels[file] for file in companions(list(labels), ""))
+    for label, count in Counter(labels.values()).items():
+        if is_named_as_companion(label) and 2 * masks[label] > count:
+            raise UserError(
+                f"In {folder}, {label!r} could be a class or the masks of other images. Move masks "
+                f"out; for a class, pass {CLASSES_PREFIX}{folder}"
+            )
+
+
+def _with_copies_joined(examples: list[Example]) -> list[Example]:
+    """`--sort-into` gives an image several labels by copying it into each one's folder."""
+    alike = defaultdict(list)
+    for example in examples:
+        stem = re.sub(r"-\d+$", "", Path(example.name).stem)  # a name that was taken has a number
+        is_file = os.path.isfile(example.name)  # noqa: PTH113
+        alike[(stem, os.path.getsize(example.name)) if is_file else example.name].append(example)  # noqa: PTH202
+    joined = []
+    for group in alike.values():
+        copies = defaultdict(list)
+        for example in group:
+            content = Path(example.name).read_bytes() if len(group) > 1 else b""
+            copies[hashlib.sha256(content).digest()].append(example)
+        for same in copies.values():
+            labels = in_class_order({label for example in same for label in example.labels})
+            joined.append(Example(same[0].name, tuple(labels)))
+    return joined
+
+
+def _notes_on_names(data: DataSet) -> list[str]:
+    """Count the companions, and the images that may be companions under an unknown word."""
+    masks = [problem.file for problem in data.unused if problem.reason == _COMPANION]
+    notes = [f"Masks and other companions, left out: {len(masks):,}."] if masks else []
+    files = [example.name for examples in data.splits.values() for example in examples]
+    for ending, count in endings_of_variants(files).most_common(3):
+        if count > 1:
+            notes.append(
+                f"{count:,} files are named as another but for {ending!r}, and are used as images. "
+                "If they are annotations, move them away."
+            )
+    return notes
 
 
 def _why_unused(entry: Entry) -> str:
@@ -101,7 +188,8 @@ def _inner_names(folder: str) -> set[str]:
     inside = subfolders(folder)
     if len(inside) == 1 and not inside[0].is_symlink() and not _holds_images(folder):
         return _inner_names(inside[0].path) or {class_key(inside[0].name)}
-    return {class_key(entry.name) for entry in inside}
+    names = {class_key(entry.name) for entry in inside}
+    return set() if are_images_and_masks(names) else names
 
 
 def _with_same_subfolders(folders: list[Entry]) -> list[Entry]:
@@ -122,8 +210,7 @@ def _with_same_subfolders(folders: list[Entry]) -> list[Entry]:
 
 
 def _split_in(name: str) -> str | None:
-    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)
+    return next((SPLIT_NAMES[word] for word in words(name) if word in SPLIT_NAMES), None)
 
 
 def _named_like_splits(folders: list[Entry]) -> list[Entry]:

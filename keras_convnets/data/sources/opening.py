@@ -1,24 +1,35 @@
 """From whatever a user passes as DATA to a `DataSet`."""
 
+import mimetypes
 import os
 import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from keras_convnets.core.errors import UserError
+from keras_convnets.core.errors import UserError, some_of
 from keras_convnets.core.files import PathLike
 from keras_convnets.data.classes import labels_in
 from keras_convnets.data.examples import TFDS_PREFIX, TRAIN, VALIDATION, DataSet, LabelHint
+from keras_convnets.data.sources.columns import (
+    ROLES,
+    Columns,
+    ColumnsLike,
+    matching_headings,
+    parse_columns,
+)
 from keras_convnets.data.sources.in_memory import read_arrays
+from keras_convnets.data.sources.label_file import TEXT_SUFFIXES, WORKBOOK_SUFFIXES
 from keras_convnets.data.sources.layout import CLASSES_PREFIX, read_folder
-from keras_convnets.data.sources.table import read_frame, read_label_file
+from keras_convnets.data.sources.table import read_label_table
 
 # A path, "tfds:NAME", (images, labels), a tf.data.Dataset, or a DataFrame.
 Data: TypeAlias = Any
 
 _TFDS_MARKER = "dataset_info.json"
-_KINDS = "a folder of class folders, a CSV file of path and label, or tfds:NAME"
+_KINDS = "a folder of class folders, a CSV or Excel file of path and label, or tfds:NAME"
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
+_OTHER_VIDEO_SUFFIXES = (".mkv", ".m4v", ".mts", ".wmv")  # which Python's own list lacks
 
 
 def open_data(
@@ -26,6 +37,8 @@ def open_data(
     validation: Data | None = None,
     images: PathLike | None = None,
     hint: LabelHint | None = None,
+    columns: ColumnsLike | None = None,
+    remembered: ColumnsLike | None = None,
 ) -> DataSet:
     """List the examples.
 
@@ -33,23 +46,58 @@ def open_data(
         validation: Replaces the validation split that `data` may have.
         images: The folder of a table's images.
         hint: What is known about the labels.
+        columns: The roles of a table's columns, as "ROLE:NAME,..." or a dict.
+        remembered: An earlier `DataSet.columns`. It counts for the roles that `columns` leaves
+            open, and only where the data has those columns.
     """
     folder = None if images is None else Path(images)
     if folder and not folder.is_dir():
         raise UserError(f"The images' folder {folder} does not exist.")
     if folder and not _is_table(data):
         raise UserError("A folder of images goes with a label table, and this data is none.")
-    dataset = _open(data, folder, hint or LabelHint())
+    stated, defaults = parse_columns(columns), parse_columns(remembered)
+    tables = _is_table(data) + _is_table(validation)
+    if stated and not tables:
+        raise UserError("--columns goes with a label table, and this data is none.")
+    # Of two tables, either may be the one that has a stated column.
+    required, optional = ({}, defaults | stated) if tables > 1 else (stated, defaults)
+    dataset = _open(data, folder, hint or LabelHint(), required, optional)
     if validation is not None:
         names = labels_in(example for split in dataset.splits.values() for example in split)
-        other = _open(validation, folder, LabelHint(dataset.several_labels, tuple(names)))
-        examples = other.splits[other.validation_split or TRAIN]
-        dataset.splits[VALIDATION] = examples
-        dataset.folders += other.folders
-        dataset.strays += other.strays
-        used = {example.name for example in examples}
-        dataset.unused = [p for p in dataset.unused + other.unused if p.file not in used]
+        hint = LabelHint(dataset.several_labels, tuple(names))
+        _add_validation(dataset, _open(validation, folder, hint, required, optional))
+    for role in ROLES:
+        used = dataset.columns.get(role, ())
+        if absent := [name for name in stated.get(role, ()) if not matching_headings(name, used)]:
+            raise UserError(f"Neither table has a column {some_of(absent)}.")
+    dataset.reading += _notes_on_labels(dataset)
     return dataset
+
+
+def _add_validation(dataset: DataSet, other: DataSet) -> None:
+    examples = other.splits[other.validation_split or TRAIN]
+    dataset.splits[VALIDATION] = examples
+    dataset.folders += other.folders
+    dataset.strays += other.strays
+    dataset.reading += other.reading
+    used = {example.name for example in examples}
+    dataset.unused = [p for p in dataset.unused + other.unused if p.file not in used]
+    unlabelled = dict.fromkeys(dataset.unlabelled + other.unlabelled)
+    dataset.unlabelled = [file for file in unlabelled if file not in used]
+    for key, names in other.columns.items():
+        dataset.columns[key] = list(dict.fromkeys([*dataset.columns.get(key, ()), *names]))
+
+
+def _notes_on_labels(dataset: DataSet) -> list[str]:
+    notes = []
+    if dataset.several_labels:
+        empty = sum(not example.labels for split in dataset.splits.values() for example in split)
+        notes.append(f"An image may have several labels. Images that have none: {empty:,}.")
+    if files := dataset.unlabelled:
+        notes.append(
+            f"Unlabelled images, which are not scored: {len(files):,}, such as {files[0]}."
+        )
+    return notes
 
 
 def _is_frame(data: Data) -> bool:
@@ -59,10 +107,13 @@ def _is_frame(data: Data) -> bool:
 def _is_table(data: Data) -> bool:
     if not isinstance(data, str | os.PathLike):
         return _is_frame(data)
-    return Path(data).suffix.lower() in (".csv", ".tsv", ".txt") and not Path(data).is_dir()
+    path = Path(data)
+    return path.suffix.lower() in TEXT_SUFFIXES + WORKBOOK_SUFFIXES and not path.is_dir()
 
 
-def _open(data: Data, images: Path | None, hint: LabelHint) -> DataSet:
+def _open(
+    data: Data, images: Path | None, hint: LabelHint, stated: Columns, defaults: Columns
+) -> DataSet:
     # TensorFlow takes seconds to import, and whoever has a tf.data.Dataset has done so.
     if (tf := sys.modules.get("tensorflow")) and isinstance(data, tf.data.Dataset):
         from keras_convnets.data.sources.tf_dataset import read_tf_dataset
@@ -71,7 +122,7 @@ def _open(data: Data, images: Path | None, hint: LabelHint) -> DataSet:
     if isinstance(data, tuple) and len(data) == 2:
         return read_arrays(data[0], data[1], hint)
     if _is_frame(data):
-        return read_frame(data, images, hint)
+        return read_label_table(data, images, hint, stated, defaults)
     if not isinstance(data, str | os.PathLike):
         raise UserError(
             f"The data must be (images, labels), a DataFrame, a tf.data.Dataset, {_KINDS}."
@@ -81,18 +132,30 @@ def _open(data: Data, images: Path | None, hint: LabelHint) -> DataSet:
         from keras_convnets.data.sources.tfds import read_named
 
         dataset = read_named(text.removeprefix(TFDS_PREFIX))
-    elif _is_table(data) and Path(data).is_file():
-        return read_label_file(Path(data), images, hint)
-    else:
-        path = Path(text.removeprefix(CLASSES_PREFIX)).expanduser()
-        dataset = _open_folder(path, text.startswith(CLASSES_PREFIX))
-    return replace(dataset, several_labels=bool(hint.several))
-
-
-def _open_folder(path: Path, stated_as_classes: bool) -> DataSet:
+        return replace(dataset, several_labels=bool(hint.several))
+    path = Path(text.removeprefix(CLASSES_PREFIX)).expanduser()
+    if _is_table(path) and path.is_file():
+        return read_label_table(path, images, hint, stated, defaults)
     if not path.is_dir():
-        problem = "is not a data set" if path.exists() else "does not exist"
-        raise UserError(f"{path} {problem}. The data must be {_KINDS}.")
+        raise UserError(f"{path} {_why_no_data(path)}")
+    return _open_folder(path, hint, text.startswith(CLASSES_PREFIX))
+
+
+def _why_no_data(path: Path) -> str:
+    if not path.exists():
+        return f"does not exist. The data must be {_KINDS}."
+    suffix, kind = path.suffix.lower(), mimetypes.guess_type(path.name)[0] or ""
+    if suffix in _ARCHIVE_SUFFIXES:
+        return "is an archive. Unpack it, and pass the folder or the table that it holds."
+    if kind.startswith("video/") or suffix in _OTHER_VIDEO_SUFFIXES:
+        return (
+            "is a video. Save its frames as images in a folder for each class, as with: "
+            "ffmpeg -i VIDEO -vf fps=1 CLASS/NAME_%04d.jpg"
+        )
+    return f"is not a data set. The data must be {_KINDS}."
+
+
+def _open_folder(path: Path, hint: LabelHint, stated_as_classes: bool) -> DataSet:
     # The prepared folder itself, or the one above it that holds its versions.
     markers = [*path.glob(_TFDS_MARKER), *path.glob(f"*.*.*/{_TFDS_MARKER}")]
     prepared = [marker.parent for marker in markers if marker.with_name("features.json").exists()]
@@ -101,8 +164,8 @@ def _open_folder(path: Path, stated_as_classes: bool) -> DataSet:
     if prepared:
         from keras_convnets.data.sources.tfds import read_prepared
 
-        return read_prepared(prepared[0])
-    return read_folder(path, stated_as_classes)
+        return replace(read_prepared(prepared[0]), several_labels=bool(hint.several))
+    return read_folder(path, hint, stated_as_classes)
 
 
 def absolute_location(dataset: DataSet) -> str | None:

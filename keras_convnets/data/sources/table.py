@@ -1,6 +1,5 @@
-"""From a label table, in a CSV file or a DataFrame, to a data set."""
+"""From a label table, in a file or a DataFrame, to a data set."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,38 +11,54 @@ import numpy as np
 
 from keras_convnets.core.errors import ImageError, UserError
 from keras_convnets.data.classes import class_key, in_class_order, plain_number
-from keras_convnets.data.examples import SPLIT_NAMES, TRAIN, DataSet, Example, LabelHint
-from keras_convnets.data.sources.image_paths import MissingFile, locate
+from keras_convnets.data.examples import SPLIT_NAMES, TRAIN, DataSet, Example, LabelHint, Problem
+from keras_convnets.data.sources import headings, own_predictions
+from keras_convnets.data.sources.class_columns import marks
+from keras_convnets.data.sources.class_folders import means_unlabelled
+from keras_convnets.data.sources.columns import ROLES, Columns, as_option, stated_cells
+from keras_convnets.data.sources.image_paths import ImageFinder, MissingFile
 from keras_convnets.data.sources.joined_labels import HOW_TO_STATE, read_cells
-from keras_convnets.data.sources.label_file import (
-    Table,
-    indicator_value,
-    is_role_heading,
-    parse_table,
-    read_text,
-)
+from keras_convnets.data.sources.label_file import parse_table, read_table
+from keras_convnets.data.sources.role_inference import group_of, has_class_columns, infer_roles
+from keras_convnets.data.sources.roles import Roles, named
+from keras_convnets.data.sources.split_columns import row_splits
 
 Labels = tuple[str, ...]
+# For each row: None if it is unlabelled, and () if that depends on whether there may be several.
+RowLabels = list[Labels | None]
 
 # Below this share of the images, second labels may well be slips in a table of one class each.
 _LEAST_SHARE_WITH_SEVERAL = 0.05
-_MOSTLY = 0.8
 
 
-def read_label_file(path: Path, images: Path | None, hint: LabelHint) -> DataSet:
-    folder = images or path.parent
-    data = _data_set(parse_table(read_text(path), str(path), folder), folder, hint)
-    return replace(data, location=str(path), images_folder=str(images) if images else None)
+def read_label_table(
+    source: Any, images: Path | None, hint: LabelHint, stated: Columns, defaults: Columns
+) -> DataSet:
+    """Read a file, or a pandas or Polars DataFrame as its CSV would be.
 
-
-def read_frame(frame: Any, images: Path | None, hint: LabelHint) -> DataSet:
-    """A pandas or Polars DataFrame, read as its CSV would be."""
-    if hasattr(frame, "write_csv"):
-        text = frame.write_csv()
+    The columns in `stated` must exist. Those in `defaults` count where they do.
+    """
+    is_file = isinstance(source, Path)
+    finder = ImageFinder(images or (source.parent if is_file else Path()), is_stated=bool(images))
+    if is_file:
+        table = read_table(source, defaults | stated, finder)
     else:
-        text = frame.to_csv(index=frame.index.name not in (None, *frame.columns))
-    folder = images or Path()
-    return _data_set(parse_table(text, "the DataFrame", folder), folder, hint)
+        table = parse_table(_as_csv(source), "the DataFrame", defaults | stated, finder)
+    roles = Roles(table, stated, defaults)
+    if own_predictions.is_predictions(table):
+        hint = own_predictions.give_roles(roles, hint)
+    infer_roles(roles, finder, hint)
+    data = _data_set(roles, finder, hint)
+    if is_file:
+        data.location, data.images_folder = str(source), str(images) if images else None
+    _describe(data, roles)
+    return data
+
+
+def _as_csv(frame: Any) -> str:
+    if hasattr(frame, "write_csv"):
+        return frame.write_csv()
+    return frame.to_csv(index=frame.index.name not in (None, *frame.columns))
 
 
 def labels_from_indicators(
@@ -72,85 +87,108 @@ def _has_several(counts: np.ndarray, hint: LabelHint, where: Callable[[int], str
     raise UserError(f"{where(row)}: {problem}.{advice if hint.several is None else ''}")
 
 
-def _data_set(table: Table, folder: Path, hint: LabelHint) -> DataSet:
-    for role in ("path", "split"):
-        _require_filled(table, role)
-    read = _label_column if "label" in table.columns else _indicator_columns
-    labels, several = read(table, hint)
+def _data_set(roles: Roles, finder: ImageFinder, hint: LabelHint) -> DataSet:
+    table, cells, groups = roles.table, roles.cells("path"), roles.cells("group")
+    _require_whole_cells(roles)
+    read = _class_columns if has_class_columns(roles, hint) else _label_column
+    labels, several = read(roles, hint)
+    for row in (
+        own_predictions.unanswered_rows(table) if own_predictions.is_predictions(table) else ()
+    ):
+        labels[row] = labels[row] or None
+    if not any(labels) and not several:
+        raise UserError(f"{table.where(0)}: the label is empty, and no other row has one.")
     data = DataSet(None, {}, several_labels=several)
-    groups = _column(table, "group")
-    for split, rows in _rows_by_split(table).items():
-        cells = [table.rows[row][1][table.columns["path"]] for row in rows]
+    unlabelled: list[Example] = []
+    for split, rows in _rows_by_split(roles, labels).items():
         words = [name for name, meant in SPLIT_NAMES.items() if meant == split]
-        if "split" not in table.columns:  # train.csv's images are in train/
-            words = re.findall("[a-z]+", Path(table.source).stem.lower())
-        data.splits[split] = [
-            _example(path, labels[row], plain_number(groups[row]) or None)
-            for row, path in zip(rows, locate(cells, folder, words, table.source), strict=True)
-        ]
+        if not roles["split"]:  # train.csv's images are in train/
+            words = headings.words(Path(table.source).stem.lower())
+        paths = finder.locate([cells[row] for row in rows], words, table.source)
+        # A part without a single label, such as a competition's test set, has not been labelled.
+        is_labelled = split and (any(labels[row] for row in rows) or not any(labels))
+        for row, path in zip(rows, paths, strict=True):
+            group = group_of(plain_number(groups[row]))
+            example = _example(path, labels[row] or (), group)
+            if split and is_labelled and labels[row] is not None:
+                data.splits.setdefault(split, []).append(example)
+            else:
+                unlabelled.append(example)
     if hint.several is not False:
         _join_rows_of_one_image(data, table.source)
+    _set_aside_unlabelled(data, unlabelled)
     return data
 
 
-def _column(table: Table, role: str) -> list[str]:
-    index = table.columns.get(role)
-    return ["" if index is None else cells[index] for _, cells in table.rows]
+def _require_whole_cells(roles: Roles) -> None:
+    table = roles.table
+    if "" in (paths := roles.cells("path")):
+        raise UserError(f"{table.where(paths.index(''))}: the path is empty.")
+    for role in ("path", "label", "split", "group"):
+        for column in roles[role]:
+            if broken := next((c for c in column.values if "\n" in c or "\r" in c), None):
+                where = table.where(column.cells.index(broken))
+                raise UserError(f"{where}: the {role} spans lines. Is a quote left open above?")
 
 
-def _require_filled(table: Table, role: str) -> None:
-    if role in table.columns and "" in (cells := _column(table, role)):
-        raise UserError(f"{table.where(table.rows[cells.index('')])}: the {role} is empty.")
-
-
-def _rows_by_split(table: Table) -> dict[str, list[int]]:
+def _rows_by_split(roles: Roles, labels: RowLabels) -> dict[str | None, list[int]]:
+    """Only an unlabelled row may be in no split."""
     rows = defaultdict(list)
-    for number, cell in enumerate(_column(table, "split")):
-        if (split := SPLIT_NAMES.get(cell.lower() or TRAIN)) is None:
-            where = table.where(table.rows[number])
-            raise UserError(f"{where}: split {cell!r} is not train, val or test.")
-        rows[split].append(number)
+    splits = row_splits(roles["split"], roles.stated) if roles["split"] else [TRAIN] * len(labels)
+    for row, split in enumerate(splits):
+        if split is None and labels[row]:
+            problem = "is empty" if len(roles["split"]) == 1 else "columns do not name one split"
+            raise UserError(f"{roles.table.where(row)}: the split {problem}.")
+        rows[split].append(row)
     return rows
 
 
-def _label_column(table: Table, hint: LabelHint) -> tuple[list[Labels], bool]:
-    cells = _column(table, "label")
+def _label_column(roles: Roles, hint: LabelHint) -> tuple[RowLabels, bool]:
+    table, (column,) = roles.table, roles["label"]
+    classes = stated_cells(roles.stated, "class") | {name.lower() for name in hint.names}
+    stated = set(map(plain_number, stated_cells(roles.stated, "unlabelled")))
+    named_cells = {
+        cell
+        for cell in column.values
+        if plain_number(cell.lower()) not in stated
+        and (cell.lower() in classes or not means_unlabelled(cell))
+    }
     reading = {
         cell: tuple(in_class_order(set(map(plain_number, labels))))
-        for cell, labels in read_cells(set(cells), hint, table.source).items()
+        for cell, labels in read_cells({"", *named_cells}, hint, table.source).items()
     }
-    labels = [reading[cell] for cell in cells]
-    counts = np.array(list(map(len, labels)))
-    if hint.several is None and counts.max() > 1:  # the separators have been weighed already
-        return labels, True
-    return labels, _has_several(counts, hint, lambda row: table.where(table.rows[row]))
+    labels = list(map(reading.get, column.cells))
+    counts = np.array([len(own or ()) or 1 for own in labels])
+    if hint.several is None:  # the separators have been weighed already
+        return labels, bool(counts.max() > 1)
+    return labels, _has_several(counts, hint, table.where)
 
 
-def _indicator_columns(table: Table, hint: LabelHint) -> tuple[list[Labels], bool]:
-    """A column of 0 and 1 for each class. A lone such column is itself the label."""
-    marks = {}
-    for index, heading in enumerate(table.header):
-        if not heading or heading.startswith("Unnamed: ") or is_role_heading(heading):
-            continue
-        cells = [row[index] for _, row in table.rows]
-        values = [indicator_value(cell or "0") for cell in cells]
-        if None not in values and any(cells):
-            if heading in marks:
-                raise UserError(f"{table.source}: two columns are called {heading!r}.")
-            marks[heading] = values
-        elif 0 < values.count(None) <= (1 - _MOSTLY) * sum(map(bool, cells)):
-            row = table.rows[values.index(None)]
-            raise UserError(f"{table.where(row)}: {heading} is {row[1][index]!r}, not 0 or 1.")
-    if not marks:
+def _class_columns(roles: Roles, hint: LabelHint) -> tuple[RowLabels, bool]:
+    """A column of yes and no for each class. A lone such column is itself the label."""
+    matrix, names = marks(roles["label"], roles.stated), roles.headings("label")
+    yes, is_empty = matrix == 1, np.isnan(matrix).all(1)
+    if len(names) == 1 and not hint.several:
+        is_empty &= (matrix <= 0).any()  # a column of ticks has no other way to say no
+        yes, names = np.hstack([~yes, yes]), ["0", "1"]
+    places = {name: place for place, name in enumerate(names)}
+    kept = [places[n] for n in in_class_order(names) if n in hint.names or not means_unlabelled(n)]
+    is_unlabelled = np.delete(yes, kept, 1).any(1)
+    # A row of zeros may mean "none of these", so it is unlabelled only if that cannot be.
+    rows = np.flatnonzero(~is_empty & ~is_unlabelled & (yes.any(1) | (hint.several is not False)))
+    counts = yes[rows].sum(1)
+    if hint.several is None and len(rows) and counts.max() < 2 and not counts.all():
         raise UserError(
-            f"{table.source} needs a column called label, or a 0/1 column for each class."
+            f"{roles.table.where(rows[counts.argmin()])}: the label is empty. If that means none "
+            "of the classes, set multi_label to true; if it means not labelled yet, to false."
         )
-    if len(marks) == 1 and not hint.several:
-        return [(str(int(bool(value))),) for value in marks.popitem()[1]], False
-    matrix = np.array(list(marks.values())).T
-    return labels_from_indicators(
-        matrix, list(marks), hint, lambda row: table.where(table.rows[row])
+    read, several = labels_from_indicators(
+        yes[rows][:, kept], [names[i] for i in kept], hint, lambda i: roles.table.where(rows[i])
     )
+    labels: RowLabels = [None if flag else () for flag in is_unlabelled.tolist()]
+    for row, own in zip(rows.tolist(), read, strict=True):
+        labels[row] = own
+    return labels, several
 
 
 def _example(path: str, labels: Labels, group: str | None) -> Example:
@@ -174,11 +212,12 @@ def _join_rows_of_one_image(data: DataSet, source: str) -> None:
                 continue
             known = set(map(class_key, first.labels))
             if more := [label for label in example.labels if class_key(label) not in known]:
-                with_several.add(example.name)
+                with_several |= {example.name} if known else set()
                 labels = tuple(in_class_order([*first.labels, *more]))
                 joined[split][example.name] = replace(first, labels=labels)
     if with_several and not data.several_labels:
-        if len(with_several) < max(2, _LEAST_SHARE_WITH_SEVERAL * sum(map(len, joined.values()))):
+        labelled = sum(bool(e.labels) for by_name in joined.values() for e in by_name.values())
+        if len(with_several) < max(2, _LEAST_SHARE_WITH_SEVERAL * labelled):
             raise UserError(
                 f"In {source}, {min(with_several)} has rows with different labels. Is that a "
                 f"slip, or may images have several? {HOW_TO_STATE}"
@@ -186,3 +225,38 @@ def _join_rows_of_one_image(data: DataSet, source: str) -> None:
         data.several_labels = True
     if data.several_labels:
         data.splits = {split: list(by_name.values()) for split, by_name in joined.items()}
+
+
+def _set_aside_unlabelled(data: DataSet, unlabelled: list[Example]) -> None:
+    """An empty label means "none of the classes" only where an image may have several."""
+    for split, examples in () if data.several_labels else data.splits.items():
+        unlabelled += [example for example in examples if not example.labels]
+        data.splits[split] = [example for example in examples if example.labels]
+    labelled = {example.name for examples in data.splits.values() for example in examples}
+    for name, example in {e.name: e for e in unlabelled if e.name not in labelled}.items():
+        if example.fetch:
+            data.unused.append(Problem(name, "listed without a label, and there is no such file"))
+        else:
+            data.unlabelled.append(name)
+
+
+def _describe(data: DataSet, roles: Roles) -> None:
+    """Record which column had which role, for people and for a later reading."""
+    roles.give("ignore", roles.free)
+    data.columns, data.roles = roles.stated, {role: roles.headings(role) for role in ROLES}
+    parts = [f"{role} {named(roles[role])}" if roles[role] else f"no {role}" for role in ROLES[:-1]]
+    data.reading.append(f"Columns of {roles.table.source}: {'; '.join(parts)}.")
+    if roles["ignore"]:
+        data.reading.append(f"Ignored columns: {named(roles['ignore'])}.")
+    if meanings := {key: cells for key, cells in roles.stated.items() if key not in ROLES}:
+        data.reading.append(f"As stated: {as_option(meanings)}")
+    group = roles.headings("group")
+    if group and "group" not in roles.stated and headings.is_id(group[0]):
+        data.reading.append(
+            f"Images that share {group[0]!r} stay on one side of every split. If they need not: "
+            + as_option(roles.stated | {"ignore": [*roles.stated.get("ignore", ()), *group]})
+        )
+    folds = [c for c in roles["ignore"] if headings.is_fold(c.heading) and c.values]
+    if folds and not roles["split"] and folds[0].heading not in roles.stated.get("ignore", ()):
+        fold = {"split": [folds[0].heading], "val": [min(folds[0].values)]}
+        data.reading.append(f"To validate on one fold: {as_option(roles.stated | fold)}")
