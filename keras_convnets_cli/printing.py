@@ -135,18 +135,24 @@ def _answer(result: "Prediction") -> str:
     return "" if result.answer == result.top[0].name else f"{result.answer}, by its threshold; "
 
 
-def predictions(results: Iterable["Prediction"], as_json: bool) -> int:
-    failed = False
+def predictions(results: Iterable["Prediction"], as_json: bool, csv: Path | None = None) -> int:
+    """A line for each image, or only the totals where the lines go to a CSV file."""
+    images = unsure = failed = 0
     for result in results:
-        failed |= result.error is not None
+        images += 1
+        failed += result.error is not None
+        unsure += result.error is None and result.answer is None
         if as_json:
             print(json.dumps(result.to_dict()), flush=True)
         elif result.error:
             note(f"Error: {result.file}: {result.error}")
-        else:
+        elif not csv:
             guesses = ", ".join(f"{guess.label} {guess.probability:.1%}" for guess in result.top)
             _line(f"{result.file}: {_answer(result)}{guesses}")
-    return int(failed)
+    if csv and not as_json:
+        answered = images - unsure - failed
+        _line(f"Wrote {csv}: {answered:,} answered, {unsure:,} not sure, {failed:,} unusable")
+    return int(failed > 0)
 
 
 def explanations(results: Sequence["Explanation"]) -> int:
@@ -267,6 +273,8 @@ def data_check(result: "DataCheck", as_json: bool) -> int:
     if as_json:
         print(json.dumps(asdict(result)))
         return int(not result.ok)
+    for sentence in result.reading:
+        _line(sentence)
     splits = list(dict.fromkeys(split for counts in result.counts.values() for split in counts))
     rows = [[name, *(counts.get(s, 0) for s in splits)] for name, counts in result.counts.items()]
     totals = [sum(counts.get(s, 0) for counts in result.counts.values()) for s in splits]

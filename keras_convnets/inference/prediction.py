@@ -1,7 +1,7 @@
 """Predictions for the images a user names."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +10,9 @@ import numpy as np
 from PIL import Image
 
 from keras_convnets.core.errors import ImageError, UserError
-from keras_convnets.core.outputs import OutputSpec
+from keras_convnets.core.files import PathLike
 from keras_convnets.data.images.decoding import ImageLike
+from keras_convnets.data.sources.class_folders import NO_LABEL, NOT_SURE, folder_name
 from keras_convnets.data.sources.folders import files_in
 from keras_convnets.inference.ensemble import Ensemble, Result
 
@@ -30,7 +31,7 @@ class Prediction:
 
     `answer` is the decision to act on: a class name, a list of them from a model for several
     labels, or None for an image unlike the training data. `top` lists the likeliest classes
-    whatever the decision.
+    whatever the decision. `novelty` is above 1 for such an image, or None if it is not measured.
     """
 
     file: str | None
@@ -38,6 +39,7 @@ class Prediction:
     probabilities: np.ndarray | None = field(default=None, repr=False, compare=False)
     error: str | None = None
     answer: str | list[str] | None = None
+    novelty: float | None = field(default=None, compare=False)
 
     @property
     def label(self) -> str:
@@ -61,8 +63,11 @@ def file_name(image: ImageLike) -> str | None:
     return str(image) if isinstance(image, str | os.PathLike) else None
 
 
-def list_images(images: Images) -> list[ImageLike]:
-    """One entry per image: a batch is taken apart, and a folder stands for its files."""
+def list_images(images: Images, skipped: Collection[Path] = ()) -> list[ImageLike]:
+    """One entry per image: a batch is taken apart, and a folder stands for its files.
+
+    The `skipped` folders are left out where they lie inside a given one.
+    """
     given: Any = images
     single = isinstance(given, str | bytes | bytearray | os.PathLike | Image.Image)
     if hasattr(given, "shape"):
@@ -71,7 +76,7 @@ def list_images(images: Images) -> list[ImageLike]:
     listed: list[ImageLike] = []
     for image in [given] if single else given:
         if file_name(image) and Path(image).is_dir():
-            if not (files := files_in(Path(image))):
+            if not (files := files_in(Path(image), skipped)) and not files_in(Path(image)):
                 raise UserError(f"There are no images in {image}.")
             listed += files
         else:
@@ -79,7 +84,8 @@ def list_images(images: Images) -> list[ImageLike]:
     return listed
 
 
-def _prediction(file: str | None, result: Result, outputs: OutputSpec, top: int) -> Prediction:
+def _prediction(file: str | None, result: Result, ensemble: Ensemble, top: int) -> Prediction:
+    outputs = ensemble.outputs
     classes, probabilities = outputs.classes, result.probabilities[-1]
     ranked = np.argsort(-probabilities, kind="stable")
     guesses = [
@@ -91,17 +97,24 @@ def _prediction(file: str | None, result: Result, outputs: OutputSpec, top: int)
         answer = None if result.novelty[-1] > 1 else answered
     else:
         answer = answered[0] if answered else None
-    return Prediction(file, guesses, probabilities, answer=answer)
+    judges = any(member.judges_novelty for member in ensemble.members)
+    novelty = float(result.novelty[-1]) if judges else None
+    return Prediction(file, guesses, probabilities, answer=answer, novelty=novelty)
 
 
-def predictions(ensemble: Ensemble, images: Images, top: int = 5) -> Iterator[Prediction]:
+def predictions(
+    ensemble: Ensemble, images: Images, top: int = 5, sort_into: PathLike | None = None
+) -> Iterator[Prediction]:
+    """`sort_into` is where copies of the images go. Earlier copies there are not read again."""
     if top < 1:
         raise UserError(f"top must be 1 or more; got {top}.")
-    sources = list_images(images)
+    names = ["", NOT_SURE, NO_LABEL, *map(folder_name, ensemble.outputs.classes.names)]
+    copies = set() if sort_into is None else {Path(sort_into, name).resolve() for name in names}
+    sources = list_images(images, copies)
     for index, (source, result) in enumerate(zip(sources, ensemble.run(sources), strict=True)):
         file = file_name(source)
         if not isinstance(result, ImageError):
-            yield _prediction(file, result, ensemble.outputs, top)
+            yield _prediction(file, result, ensemble, top)
         elif file is None and not isinstance(source, bytes):  # a fault in the calling program
             raise ImageError(f"Image {index}: {result}")
         else:
