@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import keras_convnets as kc
 from keras_convnets.data.examples import LabelHint
-from keras_convnets.data.sources.joined_labels import read_cells
 from keras_convnets.data.sources.opening import open_data
+from keras_convnets.data.sources.tables.joined_labels import read_cells
 from tests.support import CLASSES, TINY, patterns, prepared, small, write_csv, write_shapes
 
 

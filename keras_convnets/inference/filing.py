@@ -11,7 +11,7 @@ from keras_convnets.core.files import PathLike
 from keras_convnets.core.specs import Classes
 from keras_convnets.core.spreadsheet import require_own_csv, writing_csv
 from keras_convnets.data.sources.class_folders import NO_LABEL, NOT_SURE, folder_name
-from keras_convnets.data.sources.own_predictions import HEADINGS, NOVELTY
+from keras_convnets.data.sources.tables.own_predictions import HEADINGS, NOVELTY
 from keras_convnets.inference.prediction import Prediction
 
 

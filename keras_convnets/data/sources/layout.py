@@ -25,7 +25,7 @@ from keras_convnets.data.sources.folders import (
     subfolders,
     walk,
 )
-from keras_convnets.data.sources.headings import words
+from keras_convnets.data.sources.tables.headings import words
 
 # Before a folder's path, this states that its folders are classes, whatever they look like.
 CLASSES_PREFIX = "classes:"

@@ -11,17 +11,17 @@ from keras_convnets.core.errors import UserError, some_of
 from keras_convnets.core.files import PathLike
 from keras_convnets.data.classes import labels_in
 from keras_convnets.data.examples import TFDS_PREFIX, TRAIN, VALIDATION, DataSet, LabelHint
-from keras_convnets.data.sources.columns import (
+from keras_convnets.data.sources.in_memory import read_arrays
+from keras_convnets.data.sources.layout import CLASSES_PREFIX, read_folder
+from keras_convnets.data.sources.tables.columns import (
     ROLES,
     Columns,
     ColumnsLike,
     matching_headings,
     parse_columns,
 )
-from keras_convnets.data.sources.in_memory import read_arrays
-from keras_convnets.data.sources.label_file import TEXT_SUFFIXES, WORKBOOK_SUFFIXES
-from keras_convnets.data.sources.layout import CLASSES_PREFIX, read_folder
-from keras_convnets.data.sources.table import read_label_table
+from keras_convnets.data.sources.tables.label_file import TEXT_SUFFIXES, WORKBOOK_SUFFIXES
+from keras_convnets.data.sources.tables.table import read_label_table
 
 # A path, "tfds:NAME", (images, labels), a tf.data.Dataset, or a DataFrame.
 Data: TypeAlias = Any

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_convnets.core.errors import some_of
-from keras_convnets.data.sources.columns import Columns, stated_cells
-from keras_convnets.data.sources.headings import letters, words
-from keras_convnets.data.sources.label_file import Column
-from keras_convnets.data.sources.roles import Roles, named
+from keras_convnets.data.sources.tables.columns import Columns, stated_cells
+from keras_convnets.data.sources.tables.headings import letters, words
+from keras_convnets.data.sources.tables.label_file import Column
+from keras_convnets.data.sources.tables.roles import Roles, named
 
 _WORDS = {"true": 1, "yes": 1, "y": 1, "false": 0, "no": 0, "n": 0}
 _FEW_ODD_VALUES = 2

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from keras_convnets.core.errors import UserError, some_of
 from keras_convnets.data.examples import LabelHint
-from keras_convnets.data.sources import headings
-from keras_convnets.data.sources.class_columns import (
+from keras_convnets.data.sources.folders import has_image_suffix
+from keras_convnets.data.sources.tables import headings
+from keras_convnets.data.sources.tables.class_columns import (
     are_one_hot,
     is_nearly_yes_no,
     is_yes_no,
@@ -14,12 +15,11 @@ from keras_convnets.data.sources.class_columns import (
     settle_minus_one,
     without_flags,
 )
-from keras_convnets.data.sources.columns import stated_cells
-from keras_convnets.data.sources.folders import has_image_suffix
-from keras_convnets.data.sources.image_paths import ImageFinder
-from keras_convnets.data.sources.label_file import Column
-from keras_convnets.data.sources.roles import Roles, named
-from keras_convnets.data.sources.split_columns import choose_split
+from keras_convnets.data.sources.tables.columns import stated_cells
+from keras_convnets.data.sources.tables.image_paths import ImageFinder
+from keras_convnets.data.sources.tables.label_file import Column
+from keras_convnets.data.sources.tables.roles import Roles, named
+from keras_convnets.data.sources.tables.split_columns import choose_split
 
 # What R, pandas, databases and Excel write for a missing value.
 MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null"}

@@ -3,8 +3,8 @@
 from keras_convnets.core.errors import UserError, some_of
 from keras_convnets.data.classes import are_numbers, plain_number
 from keras_convnets.data.examples import SPLIT_NAMES, TEST, TRAIN, VALIDATION
-from keras_convnets.data.sources import headings
-from keras_convnets.data.sources.class_columns import (
+from keras_convnets.data.sources.tables import headings
+from keras_convnets.data.sources.tables.class_columns import (
     are_one_hot,
     is_nearly_yes_no,
     is_yes_no,
@@ -12,9 +12,9 @@ from keras_convnets.data.sources.class_columns import (
     odd_cells,
     settle_minus_one,
 )
-from keras_convnets.data.sources.columns import Columns, stated_cells
-from keras_convnets.data.sources.label_file import Column
-from keras_convnets.data.sources.roles import Roles, named
+from keras_convnets.data.sources.tables.columns import Columns, stated_cells
+from keras_convnets.data.sources.tables.label_file import Column
+from keras_convnets.data.sources.tables.roles import Roles, named
 
 _STATED = {"train": TRAIN, "val": VALIDATION, "test": TEST}
 _FLAGGED = SPLIT_NAMES | {"holdout": VALIDATION, "dev": VALIDATION, "eval": VALIDATION}

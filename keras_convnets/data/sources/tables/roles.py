@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 
 from keras_convnets.core.errors import UserError, some_of, suggest
-from keras_convnets.data.sources.columns import ROLES, Columns, as_option, matching_headings
-from keras_convnets.data.sources.headings import letters
-from keras_convnets.data.sources.label_file import Column, Table
+from keras_convnets.data.sources.tables.columns import ROLES, Columns, as_option, matching_headings
+from keras_convnets.data.sources.tables.headings import letters
+from keras_convnets.data.sources.tables.label_file import Column, Table
 
 _NAMED_COLUMNS = 50
 

@@ -15,10 +15,10 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 from keras_convnets.core.errors import UserError, some_of
 from keras_convnets.core.spreadsheet import unescaped
 from keras_convnets.data.classes import plain_number
-from keras_convnets.data.sources import headings
-from keras_convnets.data.sources.columns import Columns, as_option, matching_headings
 from keras_convnets.data.sources.folders import has_image_suffix
-from keras_convnets.data.sources.image_paths import ImageFinder
+from keras_convnets.data.sources.tables import headings
+from keras_convnets.data.sources.tables.columns import Columns, as_option, matching_headings
+from keras_convnets.data.sources.tables.image_paths import ImageFinder
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from keras_convnets.data.examples import LabelHint
-from keras_convnets.data.sources.class_columns import number
-from keras_convnets.data.sources.headings import LABEL
-from keras_convnets.data.sources.label_file import Table
-from keras_convnets.data.sources.roles import Roles
+from keras_convnets.data.sources.tables.class_columns import number
+from keras_convnets.data.sources.tables.headings import LABEL
+from keras_convnets.data.sources.tables.label_file import Table
+from keras_convnets.data.sources.tables.roles import Roles
 
 HEADINGS = ("file", "answer", "error")
 NOVELTY = "novelty"

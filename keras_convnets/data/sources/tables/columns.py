@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 from keras_convnets.core.errors import UserError, require_choice
-from keras_convnets.data.sources.headings import letters
+from keras_convnets.data.sources.tables.headings import letters
 
 # "ROLE:NAME,...", or a dict from each role to a name or several.
 ColumnsLike: TypeAlias = str | Mapping[str, str | Sequence[str]]

@@ -12,16 +12,20 @@ import numpy as np
 from keras_convnets.core.errors import ImageError, UserError
 from keras_convnets.data.classes import class_key, in_class_order, plain_number
 from keras_convnets.data.examples import SPLIT_NAMES, TRAIN, DataSet, Example, LabelHint, Problem
-from keras_convnets.data.sources import headings, own_predictions
-from keras_convnets.data.sources.class_columns import marks
 from keras_convnets.data.sources.class_folders import means_unlabelled
-from keras_convnets.data.sources.columns import ROLES, Columns, as_option, stated_cells
-from keras_convnets.data.sources.image_paths import ImageFinder, MissingFile
-from keras_convnets.data.sources.joined_labels import HOW_TO_STATE, read_cells
-from keras_convnets.data.sources.label_file import parse_table, read_table
-from keras_convnets.data.sources.role_inference import group_of, has_class_columns, infer_roles
-from keras_convnets.data.sources.roles import Roles, named
-from keras_convnets.data.sources.split_columns import row_splits
+from keras_convnets.data.sources.tables import headings, own_predictions
+from keras_convnets.data.sources.tables.class_columns import marks
+from keras_convnets.data.sources.tables.columns import ROLES, Columns, as_option, stated_cells
+from keras_convnets.data.sources.tables.image_paths import ImageFinder, MissingFile
+from keras_convnets.data.sources.tables.joined_labels import HOW_TO_STATE, read_cells
+from keras_convnets.data.sources.tables.label_file import parse_table, read_table
+from keras_convnets.data.sources.tables.role_inference import (
+    group_of,
+    has_class_columns,
+    infer_roles,
+)
+from keras_convnets.data.sources.tables.roles import Roles, named
+from keras_convnets.data.sources.tables.split_columns import row_splits
 
 Labels = tuple[str, ...]
 # For each row: None if it is unlabelled, and () if that depends on whether there may be several.

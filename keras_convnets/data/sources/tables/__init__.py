@@ -1,0 +1,1 @@
+"""Reading label tables: their cells, the role of each column, and where the images are."""
