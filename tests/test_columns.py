@@ -78,6 +78,7 @@ def asked(path):
         {"is_valid": QUARTER},
         {"isVal": [0, 0, 0, 1.0]},
         {"holdout set": ["", "", "", "yes"]},
+        {"held_out": [0, 0, 0, 1]},
         {"is_training_image": [1, 1, 1, 0]},
         {"train": [1, 1, 1, 0], "val": [0, 0, 0, 1]},
         {"data set": ["train", "Train", "train", "valid"]},
@@ -179,6 +180,8 @@ def test_nihs_columns_are_found_by_their_cells(table):
     [
         ({"PatientID": PAIRS}, ["PatientID"]),
         ({"study_id": PAIRS, "subject": [p[:2] for p in PAIRS]}, ["subject"]),
+        ({"ID_tree": PAIRS}, ["ID_tree"]),
+        ({"Part No.": PAIRS, "Shot No.": [1, 1, 2, 2]}, ["Part No."]),
         ({"patient_id": IDS}, []),
         ({"patient_id": ["unknown", "NA", ""]}, []),
         ({"taxon_id": [7, 9]}, []),
@@ -352,3 +355,44 @@ def test_class_columns_are_read_whole_or_asked_about(folder, cells):
     for number, (_, own, _) in summary(data).items():
         yes = tuple(name for name, cell in zip(columns, rows[number][1:], strict=True) if cell == 1)
         assert own == yes
+
+
+@pytest.mark.parametrize("name", ["person", "animal", "lesion", "skin fold", "index"])
+def test_a_class_may_be_called_as_an_id_or_a_fold_is(name, table):
+    data = open_data(table({"path": FILES, "bus": [1, 0], "car": [1, 1, 0], name: [0, 1, 1, 1]}))
+    assert data.roles["label"] == ["bus", "car", name] and not data.roles["group"]
+
+
+def test_an_id_of_0_and_1_among_classes_is_asked_about(table):
+    path = table({"path": FILES, "cat": [1, 0], "dog": [0, 1], "site_id": [0, 0, 1]})
+    assert asked_about(path).endswith("--columns ignore:site_id")
+
+
+def test_a_class_of_mostly_words_is_asked_about(table):
+    path = table({"path": FILES, "cat": [1, 0], "dog": [0, 1], "bird": ["u", "maybe", "?", 1]})
+    assert "bird is 'u', not 0 or 1" in asked_about(path)
+
+
+def test_ticks_are_proposed_as_yes(table):
+    question, data = asked(table({"path": FILES, "cat": ["x", ""], "dog": ["", "x"]}))
+    assert question.endswith("--columns yes:x") and labels(data) == {("cat",): 6, ("dog",): 6}
+
+
+def test_the_documented_headings_win_over_other_columns(table):
+    columns = {"path": FILES, "label_name": ["x", "y"], "category": PETS, "group": ["NA", "EU"]}
+    splits = {"first_split": ["train", "test"], "split": ["val", "train", "train"]}
+    assert summary(open_data(table(columns | splits)))[0] == ("validation", ("cat",), "NA")
+
+
+def test_a_split_in_other_words_is_asked_about_and_no_test_is_proposed_for_training(table):
+    columns = {"path": FILES, "label": PETS}
+    assert asked_about(table(columns | {"purpose": ["train", "holdout"]})).endswith("val:holdout")
+    _, data = asked(table(columns | {"Usage": ["Training", "PublicTest", "PrivateTest"]}))
+    assert sizes(data) == {"train": 4, "validation": 4, "test": 4}
+    assert "ignore:valid" in asked_about(table(columns | {"valid": [1]}))
+
+
+def test_a_gap_among_true_and_false_is_in_no_split(folder):
+    frame = pd.DataFrame({"path": FILES[:3], "label": "cat", "is_valid": [True, False, None]})
+    with pytest.raises(kc.UserError, match="line 4: the split is empty"):
+        open_data(frame, images=folder)

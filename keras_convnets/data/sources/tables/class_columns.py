@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_convnets.core.errors import some_of
 from keras_convnets.data.sources.tables.columns import Columns, stated_cells
-from keras_convnets.data.sources.tables.headings import letters, words
+from keras_convnets.data.sources.tables.headings import letters, says_id, words
 from keras_convnets.data.sources.tables.label_file import Column
 from keras_convnets.data.sources.tables.roles import Roles, named
 
@@ -46,7 +46,7 @@ def is_nearly_yes_no(column: Column, stated: Columns) -> bool:
     odd = {cell: value for cell, value in meanings.items() if value not in (-1, 0, 1)}
     return 0 < len(odd) < len(meanings) and (
         len(odd) <= _FEW_ODD_VALUES
-        or all(0 < value < 1 for value in odd.values())
+        or all(0 < value < 1 or math.isnan(value) for value in odd.values())
         or 2 * sum(cell in odd for cell in column.cells) < sum(map(bool, column.cells))
     )
 
@@ -69,7 +69,7 @@ def _style(column: Column) -> tuple[bool, bool, bool]:
     """What tends to set a flag, such as `is_blurry` or `checked`, apart from the classes."""
     is_flag = words(column.heading)[:1] in (["is"], ["has"]) or letters(column.heading) in _FLAGS
     always_yes = all(column.cells) and all(number(cell) == 1 for cell in column.values)
-    return is_flag, column.values[0].isalpha(), always_yes
+    return is_flag or says_id(column.heading), column.values[0].isalpha(), always_yes
 
 
 def without_flags(columns: list[Column], roles: Roles) -> list[Column]:

@@ -8,20 +8,22 @@ PATH = (
     *("imgpath", "img", "fname", "filepaths", "filenames", "imageid", "imgid", "id"),
 )
 LABEL = (
-    *("label", "class", "classname", "labelname", "category"),
-    *("labels", "classes", "categories", "tags", "target", "classid"),
+    *("label", "class", "classname", "category"),
+    *("labels", "classes", "categories", "tags", "target", "labelname", "classid"),
 )
 SPLIT = ("split", "set", "subset", "partition")
 GROUP = ("group",)
 
 # Words that make a column a likely label, and so the one to propose.
 _LABEL_WORDS = {*LABEL, "dx", "diagnosis", "diagnostic", "disease", "finding", "breed", "species"}
-_FOLD_WORDS = {"fold", "folds", "kfold", "cv"}
 _ID_WORDS = {"id", "uid", "uuid"}
 _PERSONS = "patient|subject|person|participant|individual|animal"
+_NUMBER = "u?id|no|nr|num|number"
 _SUBJECT_ID = re.compile(
-    f"({_PERSONS}|lesion|case|study|specimen|slide|video|session)(u?id|no|nr|num|number|code|name)?"
+    f"({_PERSONS}|lesion|case|study|specimen|slide|video|session)({_NUMBER}|code|name)?"
+    f"|(part|serial|sample|item|object|plant)({_NUMBER})"
 )
+_FOLD = re.compile(r"(k|cv|val|valid|test|strat)?\d*folds?(id|\d*)|cv")
 _INDEX = re.compile(r"unnamed\d+|index|idx|level\d|rown(r|um|umber)")
 
 
@@ -40,7 +42,8 @@ def suggests_label(heading: str) -> bool:
 
 
 def is_fold(heading: str) -> bool:
-    return not _FOLD_WORDS.isdisjoint(words(heading))
+    """Whether it heads fold numbers, as `kfold` and `cv_fold` do and `skin fold` does not."""
+    return bool(_FOLD.fullmatch(letters(heading)))
 
 
 def is_index(heading: str) -> bool:
@@ -50,8 +53,11 @@ def is_index(heading: str) -> bool:
 
 def is_id(heading: str) -> bool:
     """Whether it heads identifiers, as `lesion_id`, `StudyUID` and `patient` do."""
-    ends_as_id = not _ID_WORDS.isdisjoint(words(heading)[-1:])
-    return ends_as_id or bool(_SUBJECT_ID.fullmatch(letters(heading)))
+    return says_id(heading) or bool(_SUBJECT_ID.fullmatch(letters(heading)))
+
+
+def says_id(heading: str) -> bool:
+    return not _ID_WORDS.isdisjoint(words(heading))
 
 
 def is_person(heading: str) -> bool:

@@ -22,7 +22,8 @@ from keras_convnets.data.sources.tables.roles import Roles, named
 from keras_convnets.data.sources.tables.split_columns import choose_split
 
 # What R, pandas, databases and Excel write for a missing value.
-MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null"}
+MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null", "?"}
+_TICKS = {"x", "X", "\N{CHECK MARK}", "\N{HEAVY CHECK MARK}"}
 
 
 def infer_roles(roles: Roles, finder: ImageFinder, hint: LabelHint) -> None:
@@ -95,11 +96,16 @@ def _choose_other_label(roles: Roles) -> None:
         column
         for column in roles.free
         if column.values
-        and not any(test(column.heading) for test in (headings.is_index, headings.is_fold))
+        and not _numbers_rows(column)
+        and not headings.is_fold(column.heading)
         and headings.letters(column.heading) not in headings.PATH
     ]
+    ticked = [c for c in free if _TICKS.issuperset(c.values) and not is_yes_no(c, roles.assumed)]
+    if ticks := sorted({cell for column in ticked for cell in column.values}):
+        roles.doubt(f"In {named(ticked)}, {some_of(ticks)} could mean yes.", "yes", ticks)
+    # The cells decide, for `person` and `lesion` head classes as well as ids.
+    classes = [column for column in free if is_yes_no(column, roles.assumed)]
     no_ids = [column for column in free if not headings.is_id(column.heading)]
-    classes = [column for column in no_ids if is_yes_no(column, roles.assumed)]
     odd = [column for column in no_ids if is_nearly_yes_no(column, roles.assumed)]
     likely = [c for c in free if c not in classes and headings.suggests_label(c.heading)]
     possible = [c for c in no_ids if c not in classes + likely and _is_categorical(c)]
@@ -116,6 +122,10 @@ def _choose_other_label(roles: Roles) -> None:
         )
     question = f"The header row names no label, which could be in {named(options)}."
     return roles.doubt(question, "label", options[:1])
+
+
+def _numbers_rows(column: Column) -> bool:
+    return headings.is_index(column.heading) and (len(column.values) > 2 or len(column.cells) <= 2)
 
 
 def _is_categorical(column: Column) -> bool:
@@ -140,8 +150,8 @@ def _check_label_cells(roles: Roles, hint: LabelHint) -> None:
     return None
 
 
-def group_of(cell: str) -> str | None:
-    return None if not cell or cell.lower() in MISSING or cell.lower() == "unknown" else cell
+def is_known_id(cell: str) -> bool:
+    return cell.lower() not in MISSING and cell.lower() not in ("", "unknown")
 
 
 def _choose_id_as_group(roles: Roles) -> None:
@@ -171,7 +181,7 @@ def _repeats_within_a_label(
     ids: Column, labels: Sequence[tuple[str, ...]], paths: Sequence[str]
 ) -> bool:
     """Whether images of one label share an id. One that numbers the classes does not count."""
-    images = {row for row in zip(ids.cells, labels, paths, strict=True) if group_of(row[0])}
+    images = {row for row in zip(ids.cells, labels, paths, strict=True) if is_known_id(row[0])}
     pairs = {(cell, label) for cell, label, _ in images}
     labelled = [label for _, label in pairs if any(label)]
     return len(images) > len(pairs) and len(labelled) > len(set(labelled))

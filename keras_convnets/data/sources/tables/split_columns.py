@@ -1,5 +1,7 @@
 """A table's own split: a column of names or of folds, or flags such as `is_valid`."""
 
+import numpy as np
+
 from keras_convnets.core.errors import UserError, some_of
 from keras_convnets.data.classes import are_numbers, plain_number
 from keras_convnets.data.examples import SPLIT_NAMES, TEST, TRAIN, VALIDATION
@@ -17,7 +19,9 @@ from keras_convnets.data.sources.tables.label_file import Column
 from keras_convnets.data.sources.tables.roles import Roles, named
 
 _STATED = {"train": TRAIN, "val": VALIDATION, "test": TEST}
-_FLAGGED = SPLIT_NAMES | {"holdout": VALIDATION, "dev": VALIDATION, "eval": VALIDATION}
+_FLAGGED = SPLIT_NAMES | dict.fromkeys(
+    ("validate", "holdout", "heldout", "dev", "eval", "evaluation"), VALIDATION
+)
 _FLAG_WORDS = {"is", "in", "for", "use", "used", "set", "split", "flag", "image", "img", "data"}
 _SPLIT_WORDS = {*headings.SPLIT, "dataset", "usage", "phase", "stage", "mode", "fold"}
 
@@ -38,7 +42,7 @@ def _flagged_split(column: Column, stated: Columns) -> str | None:
 
 def _names_splits(column: Column) -> bool:
     """Whether its cells name splits, even if others are odd. One "train" may be a vehicle."""
-    splits = {SPLIT_NAMES.get(cell.lower()) for cell in column.values}
+    splits = {_FLAGGED.get(cell.lower()) for cell in column.values}
     is_hinted = not _SPLIT_WORDS.isdisjoint(headings.words(column.heading))
     return len(splits - {None}) >= (1 if is_hinted else 2)
 
@@ -65,8 +69,9 @@ def choose_split(roles: Roles) -> None:
         # The smallest part is the likeliest to validate.
         guess = min(odd[:100], key=columns[0].cells.count)
         roles.doubt(f"On {question}, in {named(columns)}. {advice}", "val", [guess])
-        if not are_numbers(odd):
-            stated.setdefault("train", []).extend(cell for cell in odd[:5] if cell != guess)
+        for cell in () if are_numbers(odd) else odd[:5]:
+            if cell != guess:
+                stated.setdefault("test" if "test" in cell.lower() else "train", []).append(cell)
 
 
 def _infer(roles: Roles) -> None:
@@ -78,7 +83,8 @@ def _infer(roles: Roles) -> None:
     if not options:
         return
     splits = row_splits(options[0], roles.assumed)
-    if any(row_splits(other, roles.assumed) != splits for other in options[1:]):
+    rivals = [] if headings.letters(options[0][0].heading) == "split" else options[1:]
+    if any(row_splits(other, roles.assumed) != splits for other in rivals):
         roles.doubt(f"The split could be in {named(listed + flags)}.", "split", options[0])
     elif not listed and (question := _doubt_about_flags(flags, splits, roles)):
         roles.doubt(question, "split", flags)
@@ -109,7 +115,8 @@ def _is_class(flag: Column, flags: list[Column], roles: Roles) -> bool:
 def _doubt_about_flags(flags: list[Column], splits: list[str | None], roles: Roles) -> str | None:
     if len(flags) == 1 and _is_plain(flags[0]) and _other_classes(flags, roles):
         return f"{named(flags)} could be the split or a class."
-    if len(splits) > splits.count(VALIDATION) > len(splits) / 2:
+    # A table of validation images may be all is_valid, but a plain `valid` may mean usable.
+    if splits.count(VALIDATION) > len(splits) / 2 and (TRAIN in splits or _is_plain(flags[0])):
         return (
             f"As the split, {named(flags)} would keep most images out of training. If it is "
             f"something else, say ignore:{flags[0].heading}."
@@ -136,11 +143,9 @@ def row_splits(columns: list[Column], stated: Columns) -> list[str | None]:
         return list(map(_meanings(columns[0], stated).get, columns[0].cells))
     # A row without any yes belongs to the split that has no column.
     rest = next((split for split in (TRAIN, VALIDATION, TEST) if split not in flagged), None)
-    yes = marks(columns, stated) == 1
-    options = [*flagged, rest]
-    places = yes.argmax(1)
-    places[~yes.any(1)] = len(flagged)
-    return [
-        options[place] if count < 2 else None
-        for place, count in zip(places.tolist(), yes.sum(1).tolist(), strict=True)
-    ]
+    matrix = marks(columns, stated)
+    yes = matrix == 1
+    splits = np.array([*flagged, rest], object)[np.where(yes.any(1), yes.argmax(1), -1)]
+    # Where no is written out, an empty cell is not a no.
+    splits[(yes.sum(1) > 1) | (np.isnan(matrix).all(1) & (matrix <= 0).any())] = None
+    return splits.tolist()

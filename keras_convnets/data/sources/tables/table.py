@@ -20,9 +20,9 @@ from keras_convnets.data.sources.tables.image_paths import ImageFinder, MissingF
 from keras_convnets.data.sources.tables.joined_labels import HOW_TO_STATE, read_cells
 from keras_convnets.data.sources.tables.label_file import parse_table, read_table
 from keras_convnets.data.sources.tables.role_inference import (
-    group_of,
     has_class_columns,
     infer_roles,
+    is_known_id,
 )
 from keras_convnets.data.sources.tables.roles import Roles, named
 from keras_convnets.data.sources.tables.split_columns import row_splits
@@ -92,7 +92,7 @@ def _has_several(counts: np.ndarray, hint: LabelHint, where: Callable[[int], str
 
 
 def _data_set(roles: Roles, finder: ImageFinder, hint: LabelHint) -> DataSet:
-    table, cells, groups = roles.table, roles.cells("path"), roles.cells("group")
+    table, cells, groups = roles.table, roles.cells("path"), _groups(roles)
     _require_whole_cells(roles)
     read = _class_columns if has_class_columns(roles, hint) else _label_column
     labels, several = read(roles, hint)
@@ -112,8 +112,7 @@ def _data_set(roles: Roles, finder: ImageFinder, hint: LabelHint) -> DataSet:
         # A part without a single label, such as a competition's test set, has not been labelled.
         is_labelled = split and (any(labels[row] for row in rows) or not any(labels))
         for row, path in zip(rows, paths, strict=True):
-            group = group_of(plain_number(groups[row]))
-            example = _example(path, labels[row] or (), group)
+            example = _example(path, labels[row] or (), groups[row])
             if split and is_labelled and labels[row] is not None:
                 data.splits.setdefault(split, []).append(example)
             else:
@@ -122,6 +121,14 @@ def _data_set(roles: Roles, finder: ImageFinder, hint: LabelHint) -> DataSet:
         _join_rows_of_one_image(data, table.source)
     _set_aside_unlabelled(data, unlabelled)
     return data
+
+
+def _groups(roles: Roles) -> list[str | None]:
+    """Each row's group. Among ids "NA" is a missing one; among other names it may be a region."""
+    cells = roles.cells("group")
+    are_ids = any(map(headings.is_id, roles.headings("group")))
+    groups = {cell: plain_number(cell) for cell in set(cells) if cell}
+    return [groups.get(cell) if not are_ids or is_known_id(cell) else None for cell in cells]
 
 
 def _require_whole_cells(roles: Roles) -> None:
