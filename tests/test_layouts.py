@@ -108,6 +108,7 @@ def test_preparing_opens_each_file_once(shapes, monkeypatch):
         ("ISIC_{}.jpg", ["ISIC_{}_Segmentation.png", "ISIC_{}_superpixels.png"]),
         ("images/COVID-{}.png", ["masks/COVID-{}.png"]),
         ("{}_rgb.png", ["{}-GT.png", "mask_{}.png"]),
+        ("IMD{}.bmp", ["IMD{}_lesion_mask.bmp", "IMD{}.bmp.mask.png"]),
         ("{}/image.png", ["{}/mask.png"]),
     ],
 )

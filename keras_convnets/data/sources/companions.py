@@ -12,7 +12,7 @@ _COMPANION_WORDS = {
     for word in (
         *("mask", "msk", "seg", "segm", "segmentation", "gt", "groundtruth", "truth", "label"),
         *("annotation", "anno", "trimap", "matte", "superpixel", "contour", "overlay", "depth"),
-        *("thumb", "thumbnail"),
+        *("roi", "thumb", "thumbnail"),
     )
     for plural in ("", "s")
 }
@@ -36,9 +36,10 @@ def companions(files: Sequence[str], class_name: str) -> set[str]:
         rest = tuple(word for word in words if word not in telling)
         if len(rest) == len(words):
             originals.add(rest)
-        else:  # a second mask is numbered, as in 1_mask_2.png
-            is_numbered = len(words) > 2 and words[-2] in telling and words[-1].isdigit()
-            marked[file] = (rest, rest[:-1]) if is_numbered else (rest,)
+        else:  # one more word may tell masks apart, as in 1_mask_2.png and 1_lesion_mask.png
+            is_numbered = words[-1].isdigit() and len(words) > 2 and words[-2] in telling
+            is_qualified = words[-1] in telling and len(rest) > 1 and not rest[-1].isdigit()
+            marked[file] = (rest, rest[:-1]) if is_numbered or is_qualified else (rest,)
     paired = {file for file, keys in marked.items() if not originals.isdisjoint(keys)}
     # Where that is the habit, a mask whose image is missing is still a mask.
     return set(marked) if 2 * len(paired) > len(marked) else paired
