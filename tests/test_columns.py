@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_convnets as kc
-from keras_convnets.data.examples import LabelHint
+from keras_convnets.data.examples import Example, LabelHint
 from keras_convnets.data.sources.opening import open_data
 from tests.support import write_csv, write_shapes
 
@@ -235,7 +235,12 @@ def test_two_label_headings_are_asked_about_unless_they_agree(table):
 def test_an_empty_label_is_an_unlabelled_image(label, table, folder):
     data = open_data(table({"path": FILES, **label}))
     assert labels(data) == {("cat",): 4, ("dog",): 4} and not data.several_labels
-    assert data.unlabelled == [str(folder / "images" / file) for file in FILES[2::3]]
+    assert data.unlabelled == [Example(str(folder / "images" / file), ()) for file in FILES[2::3]]
+
+
+def test_an_unlabelled_image_keeps_its_group(table):
+    data = open_data(table({"path": FILES, "label": ["cat", "dog", ""], "group": PAIRS}))
+    assert [example.group for example in data.unlabelled] == PAIRS[2::3]
 
 
 def test_with_several_labels_an_empty_one_is_none_unless_its_whole_split_is_empty(table):

@@ -79,7 +79,7 @@ def answered(folder, answers, classes):
 
 def labels_by_content(data):
     labels = {int(Path(e.name).read_text()): e.labels for e in data.splits["train"]}
-    return labels | {int(Path(file).read_text()): None for file in data.unlabelled}
+    return labels | {int(Path(e.name).read_text()): None for e in data.unlabelled}
 
 
 ODD_CLASSES = ["_not_sure", "_NO_LABEL", "CON", "nul.txt", "a/b", "=1", "'=1", "-1", "label", "NA"]

@@ -154,6 +154,12 @@ def test_images_that_were_not_sorted_are_unlabelled(tmp_path, cli):
     assert "Unlabelled images, which are not scored: 2" in cli("check", tmp_path)[1]
 
 
+def test_unlabelled_images_may_lie_beside_the_splits(copy):
+    write_shapes(copy, 2, 0, ["unlabeled"])
+    data = open_data(copy)
+    assert len(data.unlabelled) == 2 and not data.unused
+
+
 @pytest.mark.parametrize(
     ("name", "advice"), [("a.zip", "Unpack"), ("a.tar.gz", "Unpack"), ("a.MP4", "frames")]
 )

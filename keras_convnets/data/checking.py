@@ -101,7 +101,7 @@ def check_data(dataset: DataSet) -> tuple[DataCheck, list[Checked]]:
         white_level=white_level(checked) if any(i.peak is not None for i in checked) else None,
         unusable=unusable,
         unused=dataset.unused,
-        unlabelled=dataset.unlabelled,
+        unlabelled=[example.name for example in dataset.unlabelled],
         reading=dataset.reading,
         columns=dataset.roles,
         class_problems=class_problems,

@@ -66,7 +66,7 @@ class DataSet:
     several_labels: bool = False
     bare_numbers: bool = False  # whether the labels are numbers, which may be names or positions
     images_folder: str | None = None  # where a table's images were said to be
-    unlabelled: list[str] = field(default_factory=list)  # files, neither trained on nor scored
+    unlabelled: list[Example] = field(default_factory=list)  # in no split, and without labels
     reading: list[str] = field(default_factory=list)  # sentences that say how it was read
     roles: dict[str, list[str]] = field(default_factory=dict)  # a table's headings, by role
     columns: dict[str, list[str]] = field(default_factory=dict)  # what was stated, to remember

@@ -46,7 +46,9 @@ def read_folder(root: Path, hint: LabelHint, stated_as_classes: bool = False) ->
                 files = _without_companions(entry, [*roots, data.folders[-1]], data)
                 labels = (entry.name,) if stated_as_classes else _labels_of(entry.name, hint)
                 if labels is None:
-                    data.unlabelled += filter(has_image_suffix, files)
+                    data.unlabelled += [
+                        Example(file, ()) for file in files if has_image_suffix(file)
+                    ]
                 else:
                     examples += [Example(file, labels) for file in files]
                     data.several_labels |= bool(files) and not labels
@@ -68,8 +70,11 @@ def read_folder(root: Path, hint: LabelHint, stated_as_classes: bool = False) ->
     for entry in entries(str(root)) if splits else ():
         if entry.path not in splits.values():
             files = list(walk(entry.path, roots)) if is_folder(entry) else [entry.path]
-            reason = _why_unused(entry)
-            data.unused += [Problem(file, reason) for file in files if has_image_suffix(file)]
+            files, reason = list(filter(has_image_suffix, files)), _why_unused(entry)
+            if means_unlabelled(entry.name):
+                data.unlabelled += [Example(file, ()) for file in files]
+            else:
+                data.unused += [Problem(file, reason) for file in files]
     data.folders += roots
     data.reading += _notes_on_names(data)
     return data

@@ -82,8 +82,8 @@ def _add_validation(dataset: DataSet, other: DataSet) -> None:
     dataset.reading += other.reading
     used = {example.name for example in examples}
     dataset.unused = [p for p in dataset.unused + other.unused if p.file not in used]
-    unlabelled = dict.fromkeys(dataset.unlabelled + other.unlabelled)
-    dataset.unlabelled = [file for file in unlabelled if file not in used]
+    unlabelled = {example.name: example for example in dataset.unlabelled + other.unlabelled}
+    dataset.unlabelled = [example for name, example in unlabelled.items() if name not in used]
     for key, names in other.columns.items():
         dataset.columns[key] = list(dict.fromkeys([*dataset.columns.get(key, ()), *names]))
 
@@ -93,10 +93,9 @@ def _notes_on_labels(dataset: DataSet) -> list[str]:
     if dataset.several_labels:
         empty = sum(not example.labels for split in dataset.splits.values() for example in split)
         notes.append(f"An image may have several labels. Images that have none: {empty:,}.")
-    if files := dataset.unlabelled:
-        notes.append(
-            f"Unlabelled images, which are not scored: {len(files):,}, such as {files[0]}."
-        )
+    if dataset.unlabelled:
+        count, first = len(dataset.unlabelled), dataset.unlabelled[0].name
+        notes.append(f"Unlabelled images, which are not scored: {count:,}, such as {first}.")
     return notes
 
 

@@ -248,7 +248,7 @@ def _set_aside_unlabelled(data: DataSet, unlabelled: list[Example]) -> None:
         if example.fetch:
             data.unused.append(Problem(name, "listed without a label, and there is no such file"))
         else:
-            data.unlabelled.append(name)
+            data.unlabelled.append(example)
 
 
 def _describe(data: DataSet, roles: Roles) -> None:
