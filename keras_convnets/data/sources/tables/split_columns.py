@@ -22,6 +22,7 @@ _STATED = {"train": TRAIN, "val": VALIDATION, "test": TEST}
 _FLAGGED = SPLIT_NAMES | dict.fromkeys(
     ("validate", "holdout", "heldout", "dev", "eval", "evaluation"), VALIDATION
 )
+_ALSO_CLASSES = ("train", "training", "test", "testing", "valid")
 _FLAG_WORDS = {"is", "in", "for", "use", "used", "set", "split", "flag", "image", "img", "data"}
 _SPLIT_WORDS = {*headings.SPLIT, "dataset", "usage", "phase", "stage", "mode", "fold"}
 
@@ -113,7 +114,8 @@ def _is_class(flag: Column, flags: list[Column], roles: Roles) -> bool:
 
 
 def _doubt_about_flags(flags: list[Column], splits: list[str | None], roles: Roles) -> str | None:
-    if len(flags) == 1 and _is_plain(flags[0]) and _other_classes(flags, roles):
+    may_be_class = len(flags) == 1 and headings.letters(flags[0].heading) in _ALSO_CLASSES
+    if may_be_class and _other_classes(flags, roles):
         return f"{named(flags)} could be the split or a class."
     # A table of validation images may be all is_valid, but a plain `valid` may mean usable.
     if splits.count(VALIDATION) > len(splits) / 2 and (TRAIN in splits or _is_plain(flags[0])):
