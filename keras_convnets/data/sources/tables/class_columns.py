@@ -53,10 +53,8 @@ def is_nearly_yes_no(column: Column, stated: Columns) -> bool:
 
 def marks(columns: Sequence[Column], stated: Columns) -> np.ndarray:
     """(rows, columns) of 1, 0 and any other number, with NaN for an empty cell."""
-    matrix = np.empty((len(columns), len(columns[0].cells)), np.float32)
-    for row, column in zip(matrix, columns, strict=True):
-        row[:] = list(map((_meanings(column, stated) | {"": math.nan}).__getitem__, column.cells))
-    return matrix.T
+    numbers = [np.array([*_meanings(c, stated).values(), math.nan], np.float32) for c in columns]
+    return np.array([own[c.codes] for own, c in zip(numbers, columns, strict=True)]).T
 
 
 def are_one_hot(columns: Sequence[Column], stated: Columns) -> bool:

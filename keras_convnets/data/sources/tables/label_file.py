@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from statistics import median_high
 
+import numpy as np
 import webencodings
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
@@ -39,6 +40,12 @@ class Column:
     def values(self) -> list[str]:
         """The distinct cells that are not empty, in order of appearance."""
         return list(filter(None, dict.fromkeys(self.cells)))
+
+    @cached_property
+    def codes(self) -> np.ndarray:
+        """Each cell's place in `values`, or -1 if it is empty."""
+        places = {value: place for place, value in enumerate(self.values)} | {"": -1}
+        return np.fromiter(map(places.__getitem__, self.cells), np.int32, len(self.cells))
 
 
 @dataclass(frozen=True)
@@ -80,7 +87,7 @@ def parse_table(text: str, source: str, stated: Columns, finder: ImageFinder) ->
 def _rows(text: str, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     for row in reader:
-        cells = [cell.strip() for cell in row]
+        cells = list(map(str.strip, row))
         if any(cells):
             yield reader.line_num, cells
 
@@ -135,7 +142,10 @@ def _headers(top: list[Row], stated: Columns, finder: ImageFinder) -> Iterator[t
         return is_stated or any(headings.letters(cell) in known for cell in cells)
 
     def is_data(cells: list[str]) -> bool:
-        return any(map(has_image_suffix, cells)) or bool(finder.count(cells[:1]))
+        if any(map(has_image_suffix, cells)):
+            return True
+        # Looking for an id lists every folder below, so a known heading is spared that.
+        return not has("path", headings.PATH, cells) and bool(finder.count(cells[:1]))
 
     top = [row for row in top if len(row[1]) > 1]
     for line, cells in top:
@@ -185,8 +195,9 @@ def _table(source: str, header: Row, rows: list[Row], advice: str) -> Table:
             raise UserError(f"{source}, line {line}: more cells than columns. {advice}")
         cells += [""] * (width - len(cells))
     columns = []
-    for place, name in enumerate(names[:width]):
-        column = Column(unescaped(name) or f"Unnamed: {place}", [row[place] for _, row in rows])
+    grid = zip(*(cells for _, cells in rows), strict=False)  # a row may end in empty cells
+    for place, (name, own) in enumerate(zip(names[:width], grid, strict=False)):
+        column = Column(unescaped(name) or f"Unnamed: {place}", own)
         if any(value.startswith("'") for value in column.values):
             column = Column(column.heading, list(map(unescaped, column.cells)))
         if name or column.values:

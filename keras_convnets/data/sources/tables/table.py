@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -74,9 +75,7 @@ def labels_from_indicators(
     """
     counts = marks.sum(1)
     several = _has_several(counts, hint, where)
-    return [
-        tuple(names[column] for column in np.flatnonzero(row).tolist()) for row in marks
-    ], several
+    return [tuple(compress(names, row)) for row in marks.tolist()], several
 
 
 def _has_several(counts: np.ndarray, hint: LabelHint, where: Callable[[int], str]) -> bool:
