@@ -401,3 +401,13 @@ def test_a_gap_among_true_and_false_is_in_no_split(folder):
     frame = pd.DataFrame({"path": FILES[:3], "label": "cat", "is_valid": [True, False, None]})
     with pytest.raises(kc.UserError, match="line 4: the split is empty"):
         open_data(frame, images=folder)
+
+
+def test_a_group_with_a_point_between_thousands_is_not_that_of_a_smaller_number(table):
+    data = open_data(table({"path": FILES, "label": PETS, "group": ["1", "1.0", "1.000"]}))
+    assert [summary(data)[number][2] for number in range(3)] == ["1", "1", "1.000"]
+
+
+def test_our_own_csv_file_is_known_in_capitals(table):
+    data = open_data(table({"FILE": FILES, "ANSWER": [*PETS, ""], "ERROR": [""], "CAT": [0.5]}))
+    assert labels(data) == {("cat",): 4, ("dog",): 4} and len(data.unlabelled) == 4

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from keras_convnets.data.examples import LabelHint
 from keras_convnets.data.sources.tables.class_columns import number
-from keras_convnets.data.sources.tables.headings import LABEL
+from keras_convnets.data.sources.tables.headings import LABEL, letters
 from keras_convnets.data.sources.tables.label_file import Table
 from keras_convnets.data.sources.tables.roles import Roles
 
@@ -13,12 +13,12 @@ NOVELTY = "novelty"
 
 
 def is_predictions(table: Table) -> bool:
-    return set(HEADINGS) <= {column.heading for column in table.columns}
+    return set(HEADINGS) <= {letters(column.heading) for column in table.columns}
 
 
 def unanswered_rows(table: Table) -> list[int]:
     """The rows whose empty answer is "not sure" or an error, and so never "no label"."""
-    cells = {column.heading: column.cells for column in reversed(table.columns)}
+    cells = {letters(column.heading): column.cells for column in reversed(table.columns)}
     rows = enumerate(zip(cells["error"], cells.get(NOVELTY, cells["error"]), strict=True))
     return [row for row, (error, novelty) in rows if error or number(novelty) >= 1]
 

@@ -126,8 +126,9 @@ def _groups(roles: Roles) -> list[str | None]:
     """Each row's group. Among ids "NA" is a missing one; among other names it may be a region."""
     cells = roles.cells("group")
     are_ids = any(map(headings.is_id, roles.headings("group")))
-    groups = {cell: plain_number(cell) for cell in set(cells) if cell}
-    return [groups.get(cell) if not are_ids or is_known_id(cell) else None for cell in cells]
+    # A table with gaps saves 7 as 7.0, but 7.000 may be seven thousand.
+    groups = {c: c.removesuffix(".0") for c in set(cells) if c and (is_known_id(c) or not are_ids)}
+    return list(map(groups.get, cells))
 
 
 def _require_whole_cells(roles: Roles) -> None:
