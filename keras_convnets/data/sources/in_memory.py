@@ -10,7 +10,7 @@ import numpy as np
 from keras_convnets.core.errors import UserError
 from keras_convnets.data.classes import in_class_order, plain_number
 from keras_convnets.data.examples import TRAIN, DataSet, Example, LabelHint
-from keras_convnets.data.sources.tables.table import Labels, labels_from_indicators
+from keras_convnets.data.sources.tables.row_labels import Labels, labels_from_indicators
 
 
 def read_arrays(images: Any, labels: Any, hint: LabelHint) -> DataSet:
