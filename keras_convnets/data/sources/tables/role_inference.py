@@ -100,7 +100,8 @@ def _choose_other_label(roles: Roles) -> None:
         and not headings.is_fold(column.heading)
         and headings.letters(column.heading) not in headings.PATH
     ]
-    ticked = [c for c in free if _TICKS.issuperset(c.values) and not is_yes_no(c, roles.assumed)]
+    ticked = [c for c in free if _TICKS.issuperset(c.values) and "" in c.cells]
+    ticked = [column for column in ticked if not is_yes_no(column, roles.assumed)]
     if ticks := sorted({cell for column in ticked for cell in column.values}):
         roles.doubt(f"In {named(ticked)}, {some_of(ticks)} could mean yes.", "yes", ticks)
     # The cells decide, for `person` and `lesion` head classes as well as ids.
