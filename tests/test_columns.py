@@ -411,3 +411,10 @@ def test_a_group_with_a_point_between_thousands_is_not_that_of_a_smaller_number(
 def test_our_own_csv_file_is_known_in_capitals(table):
     data = open_data(table({"FILE": FILES, "ANSWER": [*PETS, ""], "ERROR": [""], "CAT": [0.5]}))
     assert labels(data) == {("cat",): 4, ("dog",): 4} and len(data.unlabelled) == 4
+
+
+def test_a_number_is_one_label_and_one_group_however_it_is_written(table):
+    cells = ["12", "1.2E+01", "\uff11\uff12", "012", "1E5", "1.5E+00"]
+    read = summary(open_data(table({"path": FILES, "label": cells, "group": cells})))
+    expected = ["12", "12", "12", *cells[3:]]
+    assert [read[number][1:] for number in range(6)] == [((name,), name) for name in expected]

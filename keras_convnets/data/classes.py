@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from decimal import Decimal
 
 import numpy as np
 
@@ -15,11 +16,16 @@ from keras_convnets.data.examples import DataSet, Example
 Targets = np.ndarray
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
+_EXPONENT = re.compile(r"-?[0-9](\.[0-9]+)?[eE]\+[0-9]{2}")  # as a spreadsheet writes it
 _WHOLE_FLOAT = re.compile(r"(-?[0-9]+)\.0+")
 
 
 def plain_number(label: str) -> str:
-    """Undo what a table with gaps makes of a whole number: 1 for 1.0."""
+    """A whole number in plain digits: 1 for 1.0, for 1E+00 and for a full-width 1."""
+    if label.isdecimal():
+        return unicodedata.normalize("NFKC", label)
+    if _EXPONENT.fullmatch(label) and float(label).is_integer():
+        return f"{Decimal(label):.0f}"
     match = _WHOLE_FLOAT.fullmatch(label)
     return match[1] if match else label
 

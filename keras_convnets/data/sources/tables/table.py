@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from keras_convnets.core.errors import ImageError, UserError
-from keras_convnets.data.classes import class_key, in_class_order
+from keras_convnets.data.classes import class_key, in_class_order, plain_number
 from keras_convnets.data.examples import SPLIT_NAMES, TRAIN, DataSet, Example, LabelHint, Problem
 from keras_convnets.data.sources.tables import headings, own_predictions
 from keras_convnets.data.sources.tables.columns import ROLES, Columns, as_option
@@ -96,8 +96,9 @@ def _groups(roles: Roles) -> list[str | None]:
     """Each row's group. Among ids "NA" is a missing one; among other names it may be a region."""
     cells = roles.cells("group")
     are_ids = any(map(headings.is_id, roles.headings("group")))
-    # A table with gaps saves 7 as 7.0, but 7.000 may be seven thousand.
-    groups = {c: c.removesuffix(".0") for c in set(cells) if c and (is_known_id(c) or not are_ids)}
+    known = [cell for cell in set(cells) if cell and (is_known_id(cell) or not are_ids)]
+    # 7.000 may be seven thousand.
+    groups = {cell: cell if cell.endswith(".000") else plain_number(cell) for cell in known}
     return list(map(groups.get, cells))
 
 
