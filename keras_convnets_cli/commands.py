@@ -21,10 +21,16 @@ app = App(
 Data = Annotated[
     str,
     Parameter(
-        help="A folder of class folders, the parent of train/ and val/, a CSV file, or tfds:NAME."
+        help="A folder of class folders, the parent of train/ and val/, a label table, or tfds:NAME."
     ),
 ]
-ImageFolder = Annotated[Path | None, Parameter(help="The folder of a CSV file's images.")]
+ImageFolder = Annotated[Path | None, Parameter(help="The folder of a table's images.")]
+Columns = Annotated[
+    str | None,
+    Parameter(
+        help="A table's columns, as ROLE:NAME,... Roles: path, label, split, group and ignore."
+    ),
+]
 RunFolder = Annotated[Path, Parameter(alias="-o", help="The run's folder.")]
 Models = Annotated[
     list[str],
@@ -61,6 +67,7 @@ class RecipeOptions:
     weights: str | None = None
     validation: str | None = None
     images: ImageFolder = None
+    columns: Columns = None
     set: list[str] = field(default_factory=list)
     devices: int | None = None
 
@@ -69,7 +76,7 @@ class RecipeOptions:
 
         named = {"model": self.model, "weights": self.weights}
         settings = parse_settings(self.set) | {key: value for key, value in named.items() if value}
-        data = {"validation": self.validation, "images": self.images}
+        data = {"validation": self.validation, "images": self.images, "columns": self.columns}
         return {"recipe": self.recipe, "devices": self.devices, **data, **settings}
 
 
@@ -139,7 +146,9 @@ def tune(
     """
     kc, show = _start()
     arguments = (options or RecipeOptions()).arguments()
-    show.search(kc.tune(data, output, trials=trials, space=space, tuner=tuner, **arguments), data)
+    result = kc.tune(data, output, trials=trials, space=space, tuner=tuner, **arguments)
+    stated = [f"--{key}={arguments[key]}" for key in ("images", "columns") if arguments[key]]
+    show.search(result, [data, *stated])
 
 
 @app.command(sort_key=3)
@@ -170,7 +179,7 @@ def predict(
     results = stream_predictions(
         model, images, protocol, _scales(scales), top, precision, csv, sort_into
     )
-    return show.predictions(results, json)
+    return show.predictions(results, json, csv)
 
 
 @app.command(sort_key=4)
@@ -183,6 +192,7 @@ def evaluate(
     scales: Scales = None,
     split: str | None = None,
     images: ImageFolder = None,
+    columns: Columns = None,
     report: Path | None = None,
     precision: Precision = "auto",
     json: Json = False,
@@ -197,7 +207,7 @@ def evaluate(
     kc, show = _start()
     _require_own_report(report)
     names = [name for given in protocol or () for name in given.split(",")]
-    options = {"split": split, "images": images, "precision": precision}
+    options = {"split": split, "images": images, "columns": columns, "precision": precision}
     result = kc.evaluate(model, data, protocol=names, scales=_scales(scales), **options)
     show.evaluation(result, json)
     _save_report(result, report)
@@ -211,6 +221,7 @@ def compare(
     model: Annotated[list[str], Parameter(alias="-m")],
     split: str | None = None,
     images: ImageFolder = None,
+    columns: Columns = None,
     report: Path | None = None,
     precision: Precision = "auto",
     json: Json = False,
@@ -224,7 +235,9 @@ def compare(
     """
     kc, show = _start()
     _require_own_report(report)
-    result = kc.compare(model, data, split=split, images=images, precision=precision)
+    result = kc.compare(
+        model, data, split=split, images=images, columns=columns, precision=precision
+    )
     show.comparison(result, json)
     _save_report(result, report)
 
@@ -258,6 +271,7 @@ def export(
     quantize: Literal["float16", "int8"] | None = None,
     calibration: str | None = None,
     images: ImageFolder = None,
+    columns: Columns = None,
     protocol: Protocol = None,
     scales: Scales = None,
     compress: bool = False,
@@ -283,6 +297,7 @@ def export(
         quantize=quantize,
         calibration=calibration,
         images=images,
+        columns=columns,
         protocol=protocol,
         scales=_scales(scales),
         compress=compress,
@@ -297,6 +312,7 @@ def check(
     /,
     *,
     images: ImageFolder = None,
+    columns: Columns = None,
     multi_label: Annotated[bool | None, Parameter(negative="--single-label")] = None,
     labels: bool = False,
     model: str | None = None,
@@ -317,7 +333,15 @@ def check(
     """
     kc, show = _start()
     judge = {"labels": labels, "model": model, "weights": weights}
-    result = kc.check(data, images=images, multi_label=multi_label, **judge, csv=csv, report=report)
+    result = kc.check(
+        data,
+        images=images,
+        columns=columns,
+        multi_label=multi_label,
+        **judge,
+        csv=csv,
+        report=report,
+    )
     return show.data_check(result, json)
 
 

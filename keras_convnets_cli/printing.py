@@ -116,14 +116,14 @@ def demo(result: "Demo") -> None:
     )
 
 
-def search(result: "Search", data: str) -> None:
+def search(result: "Search", data: Sequence[str]) -> None:
     best = result.ranking[:_SHOWN_TRIALS]
     _table(
         ("Tuning score", "Epochs", "Settings"),
         ((f"{t.val_accuracy:.2%}", t.epochs, t.summary) for t in best),
     )
     _line(f"Best recipe: {result.recipe}")
-    _next(["train", data, "-o", "runs/best", "--recipe", result.recipe])
+    _next(["train", *data, "-o", "runs/best", "--recipe", result.recipe])
 
 
 def _answer(result: "Prediction") -> str:

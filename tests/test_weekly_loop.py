@@ -1,13 +1,14 @@
 """Finding wrong labels, and comparing models."""
 
 import json
+import re
 import shutil
 
 import pytest
 import scipy.stats
 
 import keras_convnets as kc
-from tests.support import CLASSES, TINY, read_csv, small, write_shapes
+from tests.support import CLASSES, TINY, read_csv, small, write_csv, write_shapes
 
 
 def test_planted_wrong_labels_come_first_and_the_data_is_left_alone(
@@ -79,3 +80,31 @@ def test_compare_allows_a_new_class_and_never_uses_a_training_image(
         78,
         88,
     ) and "solved without it" in result.notes[0]
+
+
+def test_a_run_shows_and_remembers_how_its_table_was_read(shapes, transfer, tmp_path, cli):
+    files = sorted(shapes.glob("train/*/*"))
+    rows = [
+        (f"{f.parent.name}{int(f.stem) // 2}", f, f.parent.name, "ab"[int(f.stem) % 2])
+        for f in files
+    ]
+    table = write_csv(tmp_path / "skin.csv", [("lesion_id", "image_id", "dx", "sex"), *rows])
+    run, settings = tmp_path / "run", [f"--set={key}={value}" for key, value in transfer.items()]
+    command = ["train", table, "-o", run, "--recipe=linear-probe", *settings]
+    status, _, errors = cli(*command)
+    assert status == 1 and "--columns" in errors
+    status, output, errors = cli(*command, "--columns", "label:dx")
+    assert status == 0 and all(name in errors for name in ("lesion_id", "image_id", "dx", "sex"))
+    assert int(re.search(r"48 images in (\d+) groups", output)[1]) <= 24
+    assert cli(*command)[1] == output
+    assert kc.evaluate(run, table).classes.names == tuple(CLASSES)
+    assert kc.export(run, tmp_path / "m.onnx", quantize="int8", min_agreement=0).labelled
+    assert kc.check(table, columns="label:sex").counts.keys() == {"a", "b"}
+
+
+def test_sorting_into_the_input_does_not_read_its_own_output(solved_run, copy, cli):
+    command = ["predict", copy / "val", "-m", solved_run, "--sort-into", copy / "val/sorted"]
+    for _ in range(2):
+        status, output, _ = cli(*command, "--csv", copy / "answers.csv")
+        assert status == 0 and len(output.splitlines()) == 1
+        assert len(read_csv(copy / "answers.csv")) == 21

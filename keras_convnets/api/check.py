@@ -10,6 +10,7 @@ from keras_convnets.core.spreadsheet import require_own_csv, writing_csv
 from keras_convnets.data.checking import DataCheck, Suspect, check_data
 from keras_convnets.data.examples import LabelHint
 from keras_convnets.data.sources.opening import Data, open_data
+from keras_convnets.data.sources.tables.columns import ColumnsLike
 from keras_convnets.evaluation import pages
 from keras_convnets.recipes.loading import load_recipe
 from keras_convnets.runs.folder import require_outside
@@ -22,6 +23,7 @@ def check(
     data: Data,
     *,
     images: PathLike | None = None,
+    columns: ColumnsLike | None = None,
     multi_label: bool | None = None,
     labels: bool = False,
     model: str | None = None,
@@ -32,7 +34,7 @@ def check(
     """Read every image, and report counts, sizes, unusable files, duplicates and leaks.
 
     Args:
-        data: As for `train`, like `images` and `multi_label`. Nothing in it is changed.
+        data: As for `train`, like `images`, `columns` and `multi_label`. Nothing in it is changed.
         labels: Whether also to rank the likely wrong labels, and to list outliers.
         model: The pretrained network that judges the labels. By default "vgg16".
         weights: Its weights. By default "imagenet".
@@ -47,7 +49,7 @@ def check(
     recipe = load_recipe("linear-probe", settings) if labels else None
     if recipe and not recipe.solves_head:
         raise UserError("Checking labels needs pretrained weights.")
-    dataset = open_data(data, images=images, hint=LabelHint(multi_label))
+    dataset = open_data(data, images=images, hint=LabelHint(multi_label), columns=columns)
     for output in filter(None, (csv, report)):
         require_outside(Path(output), dataset)
     if csv:

@@ -56,7 +56,7 @@ def stream_predictions(
     ensemble = Ensemble(
         [open_predictor(member) for member in as_list(model)], protocol, scales, precision
     )
-    results = predictions(ensemble, images, top)
+    results = predictions(ensemble, images, top, sort_into)
     if sort_into is not None:
         results = filing.sorted_into(results, sort_into)
     return results if csv is None else filing.written_to_csv(results, ensemble.outputs.classes, csv)

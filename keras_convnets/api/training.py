@@ -11,7 +11,8 @@ import tensorflow as tf
 from keras_convnets.core.errors import UserError
 from keras_convnets.core.files import PathLike
 from keras_convnets.data.examples import LabelHint
-from keras_convnets.data.sources.opening import Data, open_data
+from keras_convnets.data.sources.opening import Data, announced, open_data
+from keras_convnets.data.sources.tables.columns import ColumnsLike
 from keras_convnets.models.model_files import read_keras_model
 from keras_convnets.recipes.loading import load_recipe
 from keras_convnets.runs.folder import RunFolder, require_outside
@@ -34,6 +35,7 @@ def train(
     recipe: PathLike | None = None,
     validation: Data | None = None,
     images: PathLike | None = None,
+    columns: ColumnsLike | None = None,
     devices: int | None = None,
     strategy: tf.distribute.Strategy | None = None,
     callbacks: Sequence[keras.callbacks.Callback] = (),
@@ -42,7 +44,7 @@ def train(
     """Train, or resume, the run in `output`, and return its model.
 
     Args:
-        data: A folder, a CSV file, a DataFrame, "tfds:NAME", (images, labels) or a
+        data: A folder, a CSV or Excel file, a DataFrame, "tfds:NAME", (images, labels) or a
             `tf.data.Dataset`.
         output: The run folder.
         recipe: A built-in recipe's name, or a TOML file. By default "transfer", or the
@@ -50,6 +52,7 @@ def train(
         validation: Data of any of those kinds to report the score on. By default `data`'s own
             validation split, or else training images that the scoring model did not learn from.
         images: The folder of a table's images.
+        columns: The roles of a table's columns, such as "label:dx,group:lesion_id".
         devices: How many GPUs to use, or without any, how many CPU replicas.
         strategy: A `tf.distribute` strategy of your own.
         callbacks: Keras callbacks.
@@ -60,7 +63,8 @@ def train(
     folder = RunFolder(Path(output))
     chosen = load_recipe(recipe, settings, folder.stored_recipe)
     require_even_batches(chosen, replicas.count)
-    dataset = open_data(data, validation, images, LabelHint(chosen.multi_label))
+    hint, remembered = LabelHint(chosen.multi_label), folder.progress.get("columns")
+    dataset = announced(open_data(data, validation, images, hint, columns, remembered))
     require_outside(folder.path, dataset)
     with _explained_failures(replicas), ExitStack() as stack:
         replicas.on_chief(lambda: stack.enter_context(folder.locked()))

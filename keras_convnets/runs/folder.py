@@ -189,6 +189,7 @@ class RunFolder:
             "started_in_format": self.format,
             "data": absolute_location(dataset),
             "images": dataset.images_folder and str(Path(dataset.images_folder).resolve()),
+            "columns": dataset.columns,
             "identity": data.identity(),
             "weights": weights,
             "group": recipe.group,

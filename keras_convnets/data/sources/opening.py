@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from keras_convnets.core.console import note
 from keras_convnets.core.errors import UserError, some_of
 from keras_convnets.core.files import PathLike
 from keras_convnets.data.classes import labels_in
@@ -165,6 +166,13 @@ def _open_folder(path: Path, hint: LabelHint, stated_as_classes: bool) -> DataSe
 
         return replace(read_prepared(prepared[0]), several_labels=bool(hint.several))
     return read_folder(path, hint, stated_as_classes)
+
+
+def announced(dataset: DataSet) -> DataSet:
+    """Say how the data was read."""
+    for sentence in dataset.reading:
+        note(sentence)
+    return dataset
 
 
 def absolute_location(dataset: DataSet) -> str | None:

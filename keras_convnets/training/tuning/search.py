@@ -14,7 +14,8 @@ import tensorflow as tf
 from keras_convnets.core.errors import UserError, import_extra, require_choice
 from keras_convnets.core.files import PathLike
 from keras_convnets.data.examples import LabelHint
-from keras_convnets.data.sources.opening import Data, open_data
+from keras_convnets.data.sources.opening import Data, announced, open_data
+from keras_convnets.data.sources.tables.columns import ColumnsLike
 from keras_convnets.recipes.loading import STEPPED_RECIPE, load_recipe
 from keras_convnets.runs.folder import RunFolder, require_outside
 from keras_convnets.runtime.replicas import Replicas, choose_strategy
@@ -35,6 +36,7 @@ def tune(
     tuner: str = "hyperband",
     validation: Data | None = None,
     images: PathLike | None = None,
+    columns: ColumnsLike | None = None,
     devices: int | None = None,
     strategy: tf.distribute.Strategy | None = None,
     **settings: Any,
@@ -60,7 +62,8 @@ def tune(
     folder = RunFolder(Path(output), is_search=True)
     base = load_recipe(recipe, settings, folder.stored_recipe, STEPPED_RECIPE)
     sample = read_space(space, base, fixed=settings.keys())
-    dataset = open_data(data, validation, images, LabelHint(base.multi_label))
+    hint, remembered = LabelHint(base.multi_label), folder.progress.get("columns")
+    dataset = announced(open_data(data, validation, images, hint, columns, remembered))
     require_outside(folder.path, dataset)
     choices = keras_tuner.HyperParameters()
     sample(choices)
