@@ -10,13 +10,17 @@ from keras_convnets.core.specs import Classes
 from keras_convnets.data.bursts import find_shots
 from keras_convnets.data.groups import join_groups
 from keras_convnets.data.splits import stratified_group_folds
-from keras_convnets.evaluation.metrics import Share, sign_test
+from keras_convnets.evaluation.metrics import Proportion, sign_test
 from keras_convnets.evaluation.promises import promise_caveats
 from keras_convnets.heads import ridge
 from keras_convnets.heads.novelty import fit_novelty_detector
 from keras_convnets.heads.ridge_head import HeadOptions, fit_ridge_head
 from keras_convnets.heads.scaling import FeatureScaler, Segment
-from keras_convnets.heads.thresholds import cross_fitted_decisions, fit_thresholds, with_promises
+from keras_convnets.heads.thresholds import (
+    cross_fitted_decisions,
+    fit_thresholds,
+    with_recall_targets,
+)
 
 WIDTH = 300
 SEGMENTS = [Segment(WIDTH, 1.0)]
@@ -105,7 +109,7 @@ def scored(rng, per_class, signal=2.0):
 )
 def test_promises_hold_on_new_samples_by_the_real_rule(recall, normal):
     rng, reached = np.random.default_rng(0), []
-    promised, (new, truth) = with_promises(ABC, recall, normal), scored(rng, 3000, 2.5)
+    promised, (new, truth) = with_recall_targets(ABC, recall, normal), scored(rng, 3000, 2.5)
     for _ in range(60):
         outputs = fit_thresholds(promised, *scored(rng, 60, 2.5), np.arange(180))
         said = outputs.decisions(new, None).argmax(1)
@@ -117,7 +121,7 @@ def test_promises_hold_on_new_samples_by_the_real_rule(recall, normal):
 
 
 def test_a_reported_recall_comes_from_thresholds_that_never_met_the_images():
-    rng, promised = np.random.default_rng(0), with_promises(ABC, {"b": 0.999}, None)
+    rng, promised = np.random.default_rng(0), with_recall_targets(ABC, {"b": 0.999}, None)
     probabilities, labels = scored(rng, 20, 1.0)
     groups, novelty = np.arange(60), np.zeros((60, 1))
     outputs = fit_thresholds(promised, probabilities, labels, groups)
@@ -131,7 +135,9 @@ def test_promises_that_cannot_hold_or_cannot_be_told_say_so():
 
     def caveats(recall, signal, groups):
         probabilities, labels = scored(rng, 60, signal)
-        outputs = fit_thresholds(with_promises(ABC, recall, None), probabilities, labels, groups)
+        outputs = fit_thresholds(
+            with_recall_targets(ABC, recall, None), probabilities, labels, groups
+        )
         decided = outputs.decisions(probabilities, None).argmax(1)
         return " ".join(promise_caveats(outputs, decided, labels, groups))
 
@@ -173,13 +179,13 @@ def test_images_that_vary_in_few_ways_are_no_bursts():
 
 def test_intervals_and_the_paired_test_count_groups():
     hits, alone = np.arange(20) < 15, np.arange(20)
-    repeated = Share.of(hits.repeat(6), alone.repeat(6))
-    assert repeated._replace(hits=15, images=20) == Share.of(hits, alone)
+    repeated = Proportion.of(hits.repeat(6), alone.repeat(6))
+    assert repeated._replace(hits=15, images=20) == Proportion.of(hits, alone)
     assert sign_test(np.ones(24), np.arange(24) // 8) == (pytest.approx(0.25), True)
 
 
 def test_a_normal_class_without_examples_is_still_answered():
-    promised = with_promises(ABC, {"b": 0.9}, "a")
+    promised = with_recall_targets(ABC, {"b": 0.9}, "a")
     probabilities, labels = (x[20:] for x in scored(np.random.default_rng(0), 20))
     outputs = fit_thresholds(promised, probabilities, labels, np.arange(40))
     assert outputs.decisions(np.float32([[0.999, 0, 0.001]]), None).argmax() == 0

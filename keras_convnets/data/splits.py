@@ -1,4 +1,4 @@
-"""Dividing images by class and by group, from their contents and a seed alone."""
+"""Folds and held-out parts, by class and by group, from the images' contents and a seed."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum

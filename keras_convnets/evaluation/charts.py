@@ -35,7 +35,10 @@ def _png(axes: Any) -> str:
 
 
 def calibration_charts(calibration: Calibration) -> list[str]:
-    reliability, counts = _axes("Confidence", "Share that is right"), _axes("Confidence", "Answers")
+    reliability, counts = (
+        _axes("Confidence", "Proportion that is right"),
+        _axes("Confidence", "Answers"),
+    )
     reliability.plot([0, 1], [0, 1], "--", color=_GREY)
     reliability.plot(calibration.confidence, calibration.accuracy, "o-", color=_BLUE, clip_on=False)
     reliability.set(xlim=(0, 1), ylim=(0, 1))

@@ -12,7 +12,7 @@ from keras_convnets.core.outputs import OutputSpec
 from keras_convnets.data.classes import class_names_in, outputs_for
 from keras_convnets.data.examples import DataSet, Example, Problem
 from keras_convnets.evaluation import pages
-from keras_convnets.evaluation.metrics import Answers, Share, answer_shares, sign_test
+from keras_convnets.evaluation.metrics import Answers, Proportion, answer_shares, sign_test
 from keras_convnets.evaluation.results import count_reasons
 from keras_convnets.evaluation.scoring import (
     Problems,
@@ -139,7 +139,7 @@ def compare_models(
             for rows in (np.flatnonzero(changes > 0), np.flatnonzero(changes < 0))
         )
         p_value, is_better = sign_test(changes[shared], groups)
-        top1, right = Share.of(own.top1[shared], groups, scored_model.folds), own.right[shared]
+        top1, right = Proportion.of(own.top1[shared], groups, scored_model.folds), own.right[shared]
         recalls = [right[labels[shared] == label].mean() for label in np.unique(labels[shared])]
         results.append(
             PairedResult(

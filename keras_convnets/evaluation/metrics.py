@@ -61,7 +61,7 @@ def answer_shares(right: np.ndarray, unsure: np.ndarray) -> dict[str, float]:
     return {name: float(mask.mean()) for name, mask in masks.items()}
 
 
-class Share(NamedTuple):
+class Proportion(NamedTuple):
     """How many of some images have a property, with the share's 95% Wilson interval."""
 
     hits: int
@@ -91,7 +91,7 @@ class Share(NamedTuple):
     def value(self) -> float:
         return self.hits / max(1, self.images)
 
-    def differs_from(self, other: "Share") -> bool:
+    def differs_from(self, other: "Proportion") -> bool:
         """By more than chance, at 95%: Newcombe's interval for the difference."""
         low, high = sorted((self, other), key=lambda share: share.value)
         chance = np.hypot(low.interval[1] - low.value, high.value - high.interval[0])

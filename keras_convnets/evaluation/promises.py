@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_convnets.core.outputs import OutputSpec
 from keras_convnets.data.classes import Targets, indicators
-from keras_convnets.evaluation.metrics import Share
+from keras_convnets.evaluation.metrics import Proportion
 
 
 class PromiseCheck(NamedTuple):
@@ -16,8 +16,8 @@ class PromiseCheck(NamedTuple):
     is_normal: bool
     threshold: float
     promised: float | None  # None for an ensemble, and in format 2
-    found: Share
-    false_alarms: Share
+    found: Proportion
+    false_alarms: Proportion
 
     @property
     def is_broken(self) -> bool:
@@ -59,7 +59,7 @@ def check_promises(
             continue
         is_normal = number == outputs.normal
         flagged, is_true = (_concerns(outputs, number, x) for x in (decided, targets))
-        shares = (Share.of(flagged[rows], groups[rows]) for rows in (is_true, ~is_true))
+        shares = (Proportion.of(flagged[rows], groups[rows]) for rows in (is_true, ~is_true))
         name = outputs.classes.names[number]
         checks.append(PromiseCheck(name, is_normal, threshold, recalls.get(number), *shares))
     return checks

@@ -12,7 +12,7 @@ from keras_convnets.core.specs import Classes
 from keras_convnets.data.classes import Targets, class_counts
 from keras_convnets.data.examples import Example, Problem
 from keras_convnets.evaluation import metrics
-from keras_convnets.evaluation.metrics import Answers, Calibration, ClassMetrics, Share
+from keras_convnets.evaluation.metrics import Answers, Calibration, ClassMetrics, Proportion
 from keras_convnets.evaluation.promises import PromiseCheck, check_promises
 
 
@@ -99,7 +99,7 @@ class Results:
     def _figures(self, answers: Answers, folds: int | None) -> dict[str, Any]:
         figures: dict[str, Any] = {}
         for top in (1, 5):
-            share = Share.of(answers.in_top(self.labels, top), self.groups, folds)
+            share = Proportion.of(answers.in_top(self.labels, top), self.groups, folds)
             figures |= {f"top{top}": share.value, f"top{top}_interval": share.interval}
         predicted = answers.decided
         figures |= {

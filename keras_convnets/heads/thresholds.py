@@ -15,10 +15,10 @@ _MAX_ROUNDS = 20
 _DEFAULT_RECALL = 0.95
 
 
-def with_promises(
+def with_recall_targets(
     outputs: OutputSpec, recall: float | Mapping[str, float] | None, normal: str | None
 ) -> OutputSpec:
-    """Return the record with the recipe's `recall` and `normal`, and no thresholds yet."""
+    """Return `outputs` with the recipe's `recall` and `normal`, and no thresholds yet."""
     named = recall if isinstance(recall, Mapping) else {}
     numbers = match_classes([*named, *filter(None, [normal])], outputs.classes, "the data")
     recalls = {numbers[name]: share for name, share in named.items()}
@@ -37,7 +37,7 @@ def with_promises(
 def fit_thresholds(
     outputs: OutputSpec, probabilities: np.ndarray, targets: Targets, groups: np.ndarray
 ) -> OutputSpec:
-    """Return the record with the thresholds that keep its `recalls` under its own decisions.
+    """Fit the thresholds that meet `outputs.recalls`, and return `outputs` with them.
 
     A class without held-out examples, or without any others, gets none.
 

@@ -41,7 +41,7 @@ from keras_convnets.runs.record import (
     SPLIT_FILE,
     read_record,
 )
-from keras_convnets.runs.scores import Outcome, RunScores
+from keras_convnets.runs.scores import RunScores, TrainingResult
 
 
 def require_outside(output: Path, dataset: DataSet) -> None:
@@ -162,11 +162,11 @@ class RunFolder:
             )
         return split
 
-    def outcome(self, model: keras.Model, data: TrainingSet) -> Outcome:
+    def outcome(self, model: keras.Model, data: TrainingSet) -> TrainingResult:
         """Of the finished run, whose model this is."""
         scores = replace(RunScores.load(self.path / SCORES_FILE), targets=data.train.targets)
         split, result = Split.load(self.path / SPLIT_FILE), self.record["result"]
-        return Outcome(result["title"], output_spec(model), split, scores, result["notes"])
+        return TrainingResult(result["title"], output_spec(model), split, scores, result["notes"])
 
     def require_same(self, what: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         changes = [

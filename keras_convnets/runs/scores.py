@@ -54,7 +54,7 @@ class RunScores:
         return cls(**parts, out_of_fold=bool(arrays["out_of_fold"]), targets=arrays.get("targets"))
 
 
-class Outcome(NamedTuple):
+class TrainingResult(NamedTuple):
     """What each way of fitting ends with, for the weights that it leaves in the network."""
 
     title: str  # which weights those are

@@ -14,7 +14,7 @@ from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.features.embedding import ImageView
 from keras_convnets.heads.calibration import cross_entropy, fit_temperature, image_weights
 from keras_convnets.runs.record import FINE_TUNED_FILE
-from keras_convnets.runs.scores import Outcome
+from keras_convnets.runs.scores import TrainingResult
 from keras_convnets.runtime.batching import Inputs
 from keras_convnets.training import solving
 from keras_convnets.training.network import Network
@@ -33,7 +33,7 @@ _SOFTENING = 0.5
 
 def fine_tune(
     solution: Solution, data: TrainingSet, network: Network, folder: Path, callbacks: KerasCallbacks
-) -> Outcome | None:
+) -> TrainingResult | None:
     """The fine-tuned network's outcome if it beats the solved head; else it is left as it was."""
     recipe, replicas = network.recipe, network.replicas
     split, rows = solution.split, solution.split.rows(Role.TUNING)

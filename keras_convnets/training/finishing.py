@@ -11,7 +11,7 @@ from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.evaluation.metrics import Answers
 from keras_convnets.evaluation.promises import promise_caveats
 from keras_convnets.heads.calibration import to_logits
-from keras_convnets.heads.thresholds import fit_thresholds, with_promises
+from keras_convnets.heads.thresholds import fit_thresholds, with_recall_targets
 from keras_convnets.models.description import model_digest
 from keras_convnets.models.model_files import RUN_MODEL_FILE, write_keras_model
 from keras_convnets.recipes.schema import Recipe
@@ -19,15 +19,19 @@ from keras_convnets.runs.checkpoint import read_history
 from keras_convnets.runs.folder import RunFolder
 from keras_convnets.runs.history import write_history
 from keras_convnets.runs.record import HISTORY_FILE, REPORT_FILE, SCORES_FILE
-from keras_convnets.runs.scores import Outcome
-from keras_convnets.training.run_score import contradictions, score_run, why_no_score
+from keras_convnets.runs.scores import TrainingResult
+from keras_convnets.training.final_evaluation import evaluate_run, validation_warnings, why_no_score
 from keras_convnets.training.sgd.validation import measure
 
 _LONG_LISTS = ("results", "classes", "skipped")  # of an evaluation, which the report shows
 
 
 def finish(
-    outcome: Outcome, model: keras.Model, data: TrainingSet, recipe: Recipe, folder: RunFolder
+    outcome: TrainingResult,
+    model: keras.Model,
+    data: TrainingSet,
+    recipe: Recipe,
+    folder: RunFolder,
 ) -> None:
     """Fit the thresholds, and write the model, its scores, its report and the record's result."""
     path, record = folder.path, folder.record
@@ -41,9 +45,9 @@ def finish(
     if not (history := read_history(path)):
         write_history(path / HISTORY_FILE, [_solved_row(outcome, data)])
     figures, warnings, promises = {}, [why_no_score(outcome.split)], caveats
-    if evaluation := score_run(outcome._replace(outputs=outputs), model, data, recipe):
+    if evaluation := evaluate_run(outcome._replace(outputs=outputs), model, data, recipe):
         figures, promises = evaluation.to_dict(), [*map(str, evaluation.promises()), *caveats]
-        warnings = contradictions(evaluation, outcome.scores, outcome.split)
+        warnings = validation_warnings(evaluation, outcome.scores, outcome.split)
         notes = [*warnings, *evaluation.notes, *caveats]
         replace(evaluation, history=history, notes=notes).save(path / REPORT_FILE)
     for sentence in (*warnings, *promises):
@@ -56,7 +60,7 @@ def finish(
 
 
 def _with_thresholds(
-    outcome: Outcome, data: TrainingSet, recipe: Recipe
+    outcome: TrainingResult, data: TrainingSet, recipe: Recipe
 ) -> tuple[OutputSpec, list[str]]:
     """Fit them on the images that choices are made on, and say why they may not hold."""
     scores, split = outcome.scores, outcome.split
@@ -66,14 +70,14 @@ def _with_thresholds(
     if on_validation and len(data.validation):
         scored = scores.validation
         targets, groups = data.validation.targets, scored.rows
-    outputs = with_promises(outcome.outputs, recipe.recall, recipe.normal)
+    outputs = with_recall_targets(outcome.outputs, recipe.recall, recipe.normal)
     outputs = fit_thresholds(outputs, scored.probabilities, targets, groups)
     decisions = outputs.decisions(scored.probabilities, scored.novelty)
     answers = Answers.of(scored.probabilities, decisions, scored.novelty[:, 0], targets.ndim == 2)
     return outputs, promise_caveats(outputs, answers.decided, targets, groups)
 
 
-def _solved_row(outcome: Outcome, data: TrainingSet) -> dict[str, float]:
+def _solved_row(outcome: TrainingResult, data: TrainingSet) -> dict[str, float]:
     """The history of a run that took no step: an epoch 0, with out-of-fold training figures."""
     scores, outputs = outcome.scores, outcome.outputs
     parts = {"": (scores.tuning, data.train), "val_": (scores.estimate, data.train)}

@@ -4,7 +4,7 @@ from typing import Any
 
 from keras_convnets.data.examples import DataSet
 from keras_convnets.data.splits import Split
-from keras_convnets.heads.thresholds import with_promises
+from keras_convnets.heads.thresholds import with_recall_targets
 from keras_convnets.models.model_files import read_keras_model
 from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runs.folder import RunFolder
@@ -32,7 +32,9 @@ def run_recipe(
     # 1. Frame: read the images, and fit the input's shape to them.
     data, recipe = frame(dataset, stated, folder.class_order)
     outputs, earlier = outputs_for(data, folder.run_id()), folder.progress
-    with_promises(outputs, recipe.recall, recipe.normal)  # a wrong name should not wait for the end
+    with_recall_targets(
+        outputs, recipe.recall, recipe.normal
+    )  # a wrong name should not wait for the end
     is_finished = earlier.get("complete_at") == recipe.epochs
     if not earlier:
         announce_data(data)

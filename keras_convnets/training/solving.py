@@ -24,7 +24,7 @@ from keras_convnets.heads.novelty import fit_novelty_detector, sample_rows
 from keras_convnets.heads.ridge_head import HeadFit, HeadOptions, RidgeHead, fit_ridge_head
 from keras_convnets.models.stage_head import STANDARDIZED_LAYER
 from keras_convnets.recipes.schema import Recipe
-from keras_convnets.runs.scores import Outcome, RunScores, ScoredRows
+from keras_convnets.runs.scores import RunScores, ScoredRows, TrainingResult
 from keras_convnets.training.holdout import folded_split
 from keras_convnets.training.network import Network
 
@@ -131,7 +131,7 @@ def novelty_of(
     return (distances / (detector.limits[logits.argmax(1)] if detector else 1))[:, None]
 
 
-def solved_outcome(solution: Solution, data: TrainingSet, network: Network) -> Outcome:
+def solved_outcome(solution: Solution, data: TrainingSet, network: Network) -> TrainingResult:
     """Give the network the head that is solved on every training image, and score it."""
     features, split, fit = solution
     install_head(network.inference_model, features, fit.head)
@@ -155,4 +155,4 @@ def solved_outcome(solution: Solution, data: TrainingSet, network: Network) -> O
         detector = replace(detector, first_feature=first_novelty_feature(features))
     temperature = fit.head.settings.temperature
     outputs = replace(network.outputs, temperature=temperature, novelty_detector=detector)
-    return Outcome("solved head", outputs, split, scores)
+    return TrainingResult("solved head", outputs, split, scores)

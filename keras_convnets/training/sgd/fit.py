@@ -16,7 +16,7 @@ from keras_convnets.heads import novelty
 from keras_convnets.heads.calibration import fit_temperature
 from keras_convnets.models.model_files import read_keras_model
 from keras_convnets.runs.record import CHECKPOINT_FILE
-from keras_convnets.runs.scores import Outcome, RunScores, ScoredRows
+from keras_convnets.runs.scores import RunScores, ScoredRows, TrainingResult
 from keras_convnets.training.network import Network
 from keras_convnets.training.sgd import schedule
 from keras_convnets.training.sgd.callbacks import KerasCallbacks
@@ -27,7 +27,7 @@ from keras_convnets.training.sgd.saver import LoopFiles
 
 def fit_by_steps(
     data: TrainingSet, split: Split, network: Network, folder: Path, callbacks: KerasCallbacks
-) -> Outcome:
+) -> TrainingResult:
     """For a recipe without a solved head."""
     parts = stepped_parts(data, split, network)
     loop = run_steps(parts, split, network, folder / RUN_MODEL_FILE, callbacks)
@@ -54,7 +54,7 @@ def run_steps(
 
 def stepped_outcome(
     loop: Loop, split: Split, data: TrainingSet, first_feature: int | None = None
-) -> Outcome:
+) -> TrainingResult:
     """Fit the temperature and the novelty detector, and score the images that were not learned.
 
     `first_feature` is where a head on every stage has its last stage.
@@ -106,4 +106,4 @@ def stepped_outcome(
     title = f"epoch {schedule.kept_epoch(recipe, loop.state.history) + 1}"
     title = "the weights that a callback chose" if loop.callback_chose_weights else title
     notes = notes if chooses_on_validation else []
-    return Outcome(title, outputs, split, scores, notes, loop.is_finished())
+    return TrainingResult(title, outputs, split, scores, notes, loop.is_finished())

@@ -9,7 +9,7 @@ from keras_convnets.data.groups import find_links, join_groups
 from keras_convnets.data.images.image_set import ImageSet
 from keras_convnets.data.splits import Split
 from keras_convnets.data.training_set import TrainingSet
-from keras_convnets.evaluation.metrics import Answers, Share
+from keras_convnets.evaluation.metrics import Answers, Proportion
 from keras_convnets.evaluation.report import Evaluation
 from keras_convnets.evaluation.results import ModelScores, count_reasons
 from keras_convnets.evaluation.scoring import estimated_answers
@@ -20,7 +20,7 @@ from keras_convnets.inference.predictors.keras_predictor import KerasPredictor
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.models.description import output_spec
 from keras_convnets.recipes.schema import Recipe
-from keras_convnets.runs.scores import Outcome, RunScores, ScoredRows
+from keras_convnets.runs.scores import RunScores, ScoredRows, TrainingResult
 
 # Against bfloat16's rounding: that of float32, with features stored in float16.
 _FLOAT32_ERROR = 0.1
@@ -32,8 +32,8 @@ _FEW_IMAGES_NOTE = (
 )
 
 
-def score_run(
-    outcome: Outcome, model: keras.Model, data: TrainingSet, recipe: Recipe
+def evaluate_run(
+    outcome: TrainingResult, model: keras.Model, data: TrainingSet, recipe: Recipe
 ) -> Evaluation | None:
     """On the validation split, or else on training images. None if none could be held out."""
     split, scores, notes = outcome.split, outcome.scores, list(outcome.notes)
@@ -105,7 +105,7 @@ def why_no_score(split: Split) -> str:
     return f"There is no score, since {cause}. To get one, evaluate the model on new images."
 
 
-def contradictions(evaluation: Evaluation, scores: RunScores, split: Split) -> list[str]:
+def validation_warnings(evaluation: Evaluation, scores: RunScores, split: Split) -> list[str]:
     """Where the validation split breaks a promise or departs from the folds, and why it may."""
     if not len(scores.validation.rows):
         return []
@@ -127,10 +127,10 @@ def contradictions(evaluation: Evaluation, scores: RunScores, split: Split) -> l
         )
     if scores.out_of_fold and scores.targets is not None and len(rows := scores.estimate.rows):
         estimate = estimated_answers(scores, evaluation.outputs, split)
-        folds = Share.of(
+        folds = Proportion.of(
             estimate.in_top(scores.targets[rows]), split.groups[rows], split.fold_count
         )
-        own = Share.of(evaluation.by_image.in_top(evaluation.labels), evaluation.groups)
+        own = Proportion.of(evaluation.by_image.in_top(evaluation.labels), evaluation.groups)
         if own.differs_from(folds) and abs(own.value - folds.value) > _NOTABLE_GAP:
             if own.value > folds.value and not warnings:
                 cause = (
