@@ -98,7 +98,9 @@ def with_random_statistics(model):
 
 
 @slow
-@pytest.mark.parametrize("network", ["vgg11-bn", "vgg13", "vgg16-bn", "vgg19"])
+@pytest.mark.parametrize(
+    "network", [r.network for r in catalog.WEIGHT_SETS if r.publisher == "timm"]
+)
 def test_timm_vggs(network, publish, crops):
     import safetensors.torch
     import timm
