@@ -10,6 +10,9 @@ from cyclopts import CycloptsError
 from keras_convnets.core.console import printable
 from keras_convnets.core.errors import UserError
 from keras_convnets_cli.commands import app
+from keras_convnets_cli.serving import serve
+
+app.command(serve, sort_key=6.5)
 
 
 def main(arguments: list[str] | None = None) -> None:

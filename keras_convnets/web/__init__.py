@@ -1,0 +1,1 @@
+"""Local web servers. `server` and `guards` know nothing of what is served."""
