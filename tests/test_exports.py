@@ -113,6 +113,12 @@ from mediapipe.tasks.python import vision
 for path in sys.argv[2:]:
     with vision.ImageClassifier.create_from_model_path(path) as classifier:
         print(classifier.classify(mp.Image.create_from_file(sys.argv[1])).classifications[0].categories[0].category_name)
+    options = vision.ImageClassifierOptions(mp.tasks.BaseOptions(path))
+    options.category_allowlist = ["upright", "novelty"]
+    with vision.ImageClassifier.create_from_options(options) as classifier:
+        heads = classifier.classify(mp.Image.create_from_file(sys.argv[1])).classifications
+    assert [x.category_name for x in heads[0].categories] == ["upright"]
+    assert [x.category_name for x in heads[-1].categories] == ["novelty"]
 """
 
 

@@ -17,6 +17,8 @@ Array = Any  # a NumPy array or a tensor
 
 DEFAULT_LABEL_THRESHOLD = 0.5
 
+_LEAST_DIVISOR = 1e-4  # a phone's GPU computes in float16, and takes less than 6e-5 for zero
+
 
 class Kind(StrEnum):
     ONE_CLASS = "one class"  # a score for each class, and a softmax
@@ -47,17 +49,28 @@ class NoveltyDetector:
     limits: np.ndarray  # (classes,): the greatest familiar distance, by the likeliest class
 
     def features(self, embeddings: Array, ops: Any = np) -> Array:
-        x = embeddings[:, self.first_feature :]
+        x, width = embeddings, embeddings.shape[1] - self.first_feature
+        if self.first_feature:  # in four dimensions: LiteRT's GPU delegate refuses a 2-D slice
+            x = ops.reshape(x, (-1, 1, 1, x.shape[1]))[:, :, :, self.first_feature :]
+            x = ops.reshape(x, (-1, width))
         if not self.normalize:
             return x
-        sizes = ops.abs(x) + 1e-12
-        return x / ops.sqrt(sizes * ops.sum(sizes, 1, keepdims=True))
+
+        def root(values: Array) -> Array:
+            return ops.maximum(ops.sqrt(values), _LEAST_DIVISOR)
+
+        # x / sqrt(|x| * sum(|x|)), in steps that stay within float16's range.
+        sizes = ops.abs(x)
+        return x / root(sizes) / root(ops.mean(sizes, 1, keepdims=True)) * width**-0.5
 
     def distances(self, embeddings: Array, ops: Any = np) -> Array:
         """(batch, 1): how far each embedding is from the subspace."""
         x = ops.subtract(self.features(embeddings, ops), self.mean)
+        # Measured in units of the largest feature, since the squares are too small for float16.
+        peak = ops.maximum(ops.max(ops.abs(x), 1, keepdims=True), _LEAST_DIVISOR)
+        x = x / peak
         residual = x - ops.matmul(ops.matmul(x, self.directions), self.directions.T)
-        return ops.sqrt(ops.sum(residual * residual, 1, keepdims=True))
+        return peak * ops.sqrt(ops.sum(residual * residual, 1, keepdims=True))
 
     def novelty(self, embeddings: Array, probabilities: Array, ops: Any = np) -> Array:
         """(batch, 1): the distance over its limit. Above 1, an image is unfamiliar."""

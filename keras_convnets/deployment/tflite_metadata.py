@@ -12,6 +12,7 @@ from keras_convnets.core.errors import import_extra
 
 METADATA_NAME = "TFLITE_METADATA"
 LABELS_FILE = "labels.txt"
+NOVELTY_LABEL_FILE = "novelty.txt"
 
 _FEATURE_PROPERTIES, _IMAGE_PROPERTIES = 1, 2
 _RGB = _NORMALIZATION_OPTIONS = 1
@@ -19,7 +20,7 @@ _TENSOR_AXIS_LABELS = 2
 
 
 def classifier_metadata(name: str, output_names: Sequence[str]) -> bytes:
-    """MediaPipe takes each output for a classifier's head, and wants them all described."""
+    """MediaPipe takes each output for a classifier's head, and wants labels for them all."""
     builder = import_extra("flatbuffers", "tflite").Builder()
     text = builder.CreateString
 
@@ -42,14 +43,12 @@ def classifier_metadata(name: str, output_names: Sequence[str]) -> bytes:
     normalisation = table({1: table({0: mean, 1: std})}, {0: _NORMALIZATION_OPTIONS})
     rgb = table({1: table({}, {0: _RGB})}, {0: _IMAGE_PROPERTIES})
     image = table({0: text("image"), 3: rgb, 4: vector([normalisation])})
-    labels = table({0: text(LABELS_FILE)}, {2: _TENSOR_AXIS_LABELS})
     feature = table({1: table({})}, {0: _FEATURE_PROPERTIES})
-    outputs = [
-        table(
-            {0: text(output), 3: feature} | ({} if output == "novelty" else {6: vector([labels])})
-        )
-        for output in output_names
-    ]
+    outputs = []
+    for output in output_names:
+        file = NOVELTY_LABEL_FILE if output == "novelty" else LABELS_FILE
+        labels = table({0: text(file)}, {2: _TENSOR_AXIS_LABELS})
+        outputs.append(table({0: text(output), 3: feature, 6: vector([labels])}))
     subgraph = table({2: vector([image]), 3: vector(outputs)})
     builder.Finish(table({0: text(name), 3: vector([subgraph]), 7: text("1.0.0")}), b"M001")
     return bytes(builder.Output())

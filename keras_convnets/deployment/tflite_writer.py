@@ -21,6 +21,7 @@ from keras_convnets.deployment.endpoint import endpoint, head_nodes, output_name
 from keras_convnets.deployment.tflite_metadata import (
     LABELS_FILE,
     METADATA_NAME,
+    NOVELTY_LABEL_FILE,
     classifier_metadata,
 )
 from keras_convnets.inference.manifest import MANIFEST_NAME, Manifest
@@ -73,6 +74,8 @@ def write_tflite(
     with zipfile.ZipFile(path, "a") as archive:  # the convention for files that go with a model
         lines = (" ".join(label.splitlines()) + "\n" for label in manifest.outputs.classes.labels)
         archive.writestr(LABELS_FILE, "".join(lines).encode(errors="backslashreplace"))
+        if "novelty" in names:
+            archive.writestr(NOVELTY_LABEL_FILE, "novelty\n")
         archive.writestr(MANIFEST_NAME, manifest.to_json())
     if manifest.precision != "int8":
         return {}

@@ -9,7 +9,9 @@ from keras import ops
 from keras_convnets.models.layers.backend import Shape, Tensor, register
 
 _EPSILON = 1e-6  # keeps a square root's gradient finite at zero
+_ROOT_EPSILON = _EPSILON**0.5  # unlike `_EPSILON`, a normal number in float16
 _NEWTON_SCHULZ_STEPS = 5
+_GAIN = 64.0  # lifts a covariance's entries, and their products, out of float16's subnormals
 
 
 @register
@@ -55,7 +57,11 @@ class GridAveragePool(keras.layers.Layer):
 
 
 class StagePool(keras.layers.Layer):
-    """Summarises maps of activations from zero up, of any size, as a float32 vector."""
+    """Summarises maps of activations from zero up, of any size, as a float32 vector.
+
+    A phone's GPU runs the same operations in float16, so each result along the way must stay
+    below 65,504, and must not matter if it is below 6e-5.
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "dtype": "float32"})
@@ -70,8 +76,13 @@ class MeanMaxPool(StagePool):
     """
 
     def call(self, x: Tensor) -> Tensor:
-        halves = [ops.mean(x, (1, 2)) + _EPSILON, ops.max(x, (1, 2)) + _EPSILON]
-        return ops.concatenate([ops.sqrt(h / ops.sum(h, 1, keepdims=True)) for h in halves], 1)
+        def root(values: Tensor) -> Tensor:
+            return ops.maximum(ops.sqrt(values + _EPSILON), _ROOT_EPSILON)
+
+        # sqrt(h / sum(h)), without the sum, which overflows, or the share, which underflows.
+        halves = [ops.mean(x, (1, 2)), ops.max(x, (1, 2))]
+        scaled = [root(h) / root(ops.mean(h, 1, keepdims=True)) for h in halves]
+        return ops.concatenate(scaled, 1) * x.shape[-1] ** -0.5
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         channels = input_shape[-1]
@@ -96,20 +107,32 @@ class CovariancePool(StagePool):
 
     def call(self, x: Tensor) -> Tensor:
         x = ops.conv(ops.sqrt(x + _EPSILON), self.projection[None, None])
+        x = x - ops.mean(x, (1, 2), keepdims=True)
+        # x / sqrt(trace + epsilon), by way of the largest value, since the trace would overflow.
+        peak = ops.max(ops.abs(x), (1, 2, 3), keepdims=True)
+        peak = ops.stop_gradient(ops.maximum(peak, _ROOT_EPSILON))
+        x = x / peak
+        trace = ops.sum(x * x, (1, 2, 3), keepdims=True) + ops.square(_ROOT_EPSILON / peak)
         _, height, width, _ = ops.shape(x)
-        x = ops.reshape(x - ops.mean(x, (1, 2), keepdims=True), (-1, height * width, self.rank))
-        trace = ops.sum(x * x, (1, 2), keepdims=True) + _EPSILON
-        root = self._square_root(ops.matmul(ops.transpose(x, (0, 2, 1)), x) / trace)
+        x = ops.reshape(x, (-1, height * width, self.rank))
+        factor = _GAIN * ops.rsqrt(ops.reshape(trace, (-1, 1, 1)))
+        # Scaled after the transpose, or TFLite would make that a flag of the product, `adj_x`,
+        # which its GPU delegate ignores.
+        covariance = ops.matmul(ops.transpose(x, (0, 2, 1)) * factor, x * factor)
+        root = self._square_root(covariance / _GAIN)
         upper = np.flatnonzero(np.tri(self.rank).T).astype("int32")
-        return ops.take(ops.reshape(root, (-1, self.rank**2)), upper, axis=1)
+        return ops.take(ops.reshape(root, (-1, self.rank**2)), upper, axis=1) / _GAIN
 
     def _square_root(self, matrices: Tensor) -> Tensor:
-        """Newton-Schulz iteration, which needs only products and so runs in every export."""
+        """Newton-Schulz iteration, which needs only products and so runs in every export.
+
+        The matrices, the root and its inverse are all `_GAIN` times their true values.
+        """
         identity = np.eye(self.rank, dtype="float32")[None]
-        inverse = ops.subtract(1.5 * identity, 0.5 * matrices)
-        root = ops.matmul(matrices, inverse)
+        step = ops.subtract(1.5 * identity, 0.5 / _GAIN * matrices)
+        root, inverse = ops.matmul(matrices, step), _GAIN * step
         for _ in range(_NEWTON_SCHULZ_STEPS - 1):
-            step = ops.subtract(1.5 * identity, 0.5 * ops.matmul(inverse, root))
+            step = ops.subtract(1.5 * identity, 0.5 / _GAIN**2 * ops.matmul(inverse, root))
             root, inverse = ops.matmul(root, step), ops.matmul(step, inverse)
         return root
 
