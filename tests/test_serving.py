@@ -1,4 +1,5 @@
 import base64
+import io
 import json
 import os
 import shutil
@@ -28,6 +29,7 @@ from tensorflow_serving.config import model_server_config_pb2
 
 import keras_convnets as kc
 from keras_convnets.deployment.serving_graph.resizing import cut
+from keras_convnets.runtime import kernels
 from tests.support import (
     ROOT,
     QuietHandler,
@@ -108,6 +110,34 @@ def test_image_variants_in_one_merged_batch(exported, trained, shared, photos, t
     }
     expected = kc.predict(trained, [path for path, ok in zip(paths, served, strict=True) if ok])
     np.testing.assert_allclose(answer["probabilities"][served], probabilities(expected), atol=0.01)
+
+
+def test_only_a_gifs_first_frame_reaches_the_decoder(exported):
+    frames = [Image.fromarray(pattern(40, 50, seed)) for seed in range(2)]
+    still, animated = io.BytesIO(), io.BytesIO()
+    frames[0].save(still, "GIF")
+    frames[0].save(animated, "GIF", save_all=True, append_images=frames[1:], comment="x" * 600)
+    # Frames of 4 gigapixels each, which the decoder would fail on if it came to them.
+    huge = b"," + bytes(4) + b"\xff" * 4 + b"\0\x08\x01\0\0"
+    endless = still.getvalue()[:-2] + b"\1x" * 60_000 + b"\0;"  # blocks of one byte
+    bodies = [still.getvalue(), animated.getvalue(), still.getvalue()[:-1] + huge * 1000 + b";"]
+    answer = session_of(exported)([*bodies, endless])
+    assert list(map(bool, answer["error"])) == [False, False, False, True]
+    np.testing.assert_allclose(answer["probabilities"][1:3], answer["probabilities"][[0, 0]], 1e-4)
+
+
+def test_every_optimiser_of_the_graph_succeeds(exported, files, capfd):
+    assert session_of(exported)([files[0].read_bytes()])["error"] == [b""]
+    assert "meta_optimizer" not in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_large_kernels_stay_variables_that_no_convolution_reads(monkeypatch, tmp_path):
+    monkeypatch.setattr(kernels, "_LEAST_WEIGHTS_FOR_A_PRODUCT", 100_000)
+    path = kc.export(small(kc.VGG11, side=64), tmp_path, protocol="dense").path  # which checks it
+    stored = tf.train.list_variables(str(path / "variables/variables"))
+    assert sorted(shape for _, shape in stored if shape) == [[1, 1, 512, 512], [2, 2, 64, 512]]
+    assert b"ExtractImagePatches" in (path / "saved_model.pb").read_bytes()
 
 
 def test_versions_count_up_and_each_weight_is_stored_once(tmp_path):

@@ -10,6 +10,7 @@ import keras_convnets as kc
 from keras_convnets.runtime import hardware, stalls
 from tests.support import patterns, probabilities, run_python, small
 
+ON_AVX2 = {"TF_ENABLE_ONEDNN_OPTS": "1", "ONEDNN_MAX_CPU_ISA": "AVX2", "ONEDNN_VERBOSE": "1"}
 JOBS = """
 import sys, keras_convnets as kc
 from tests.support import TINY, patterns
@@ -24,16 +25,36 @@ for opened in (
     kc.export(model, folder + "/dense", protocol="dense").path,
 ):
     kc.predict(opened, images[0])
+kc.predict("tests/released/2/served", images[0])
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs oneDNN's x86 kernels")
 def test_no_job_reaches_the_reference_kernel(tmp_path):
-    limits = {"TF_ENABLE_ONEDNN_OPTS": "1", "ONEDNN_MAX_CPU_ISA": "AVX2", "ONEDNN_VERBOSE": "1"}
-    log = run_python(JOBS, tmp_path, **limits)
+    log = run_python(JOBS, tmp_path, **ON_AVX2)
     assert ",convolution," in log
     assert not [line for line in log.splitlines() if ",convolution,ref" in line]
+
+
+AS_A_SERVER = """
+import sys, tensorflow as tf
+with tf.compat.v1.Session(graph=tf.Graph()) as session:
+    graph = tf.compat.v1.saved_model.loader.load(session, ["serve"], sys.argv[1])
+    signature = graph.signature_def["serving_default"]
+    feed = {signature.inputs["image_bytes"].name: [open(sys.argv[2], "rb").read()]}
+    session.run(signature.outputs["probabilities"].name, feed)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs oneDNN's x86 kernels")
+def test_a_server_runs_one_image_neither_slowly_nor_twice(solved_run, shapes, tmp_path):
+    path = kc.export(solved_run, tmp_path).path
+    log = run_python(AS_A_SERVER, path, shapes / "val/top/0.png", **ON_AVX2)
+    runs = [line for line in log.splitlines() if ",convolution," in line]
+    assert runs and all(",mb1_" in line for line in runs)
+    assert not [line for line in runs if ",convolution,ref" in line]
 
 
 def test_the_second_copy_changes_no_result(monkeypatch, tmp_path):

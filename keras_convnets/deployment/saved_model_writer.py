@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -98,7 +99,7 @@ def write_saved_model(
     # Plain variables only: tracking the Keras objects stores weights twice, and upsets the
     # Session loader that TF Serving uses.
     root = tf.Module()
-    root.weights = [weight.value for model in models for weight in model.weights]
+    root.weights = [weight.value for graph in graphs for weight in graph.variables]
     signatures = {
         name: tf.function(function, autograph=False).get_concrete_function(spec)
         for name, (function, spec) in inputs.items()
@@ -106,7 +107,8 @@ def write_saved_model(
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(root, str(folder), signatures, options)
     (folder / EXTRA_ASSETS).mkdir()
-    (folder / EXTRA_ASSETS / MANIFEST_NAME).write_text(manifest.to_json(), "utf-8")
+    text = replace(manifest, constant_kernels=True).to_json()
+    (folder / EXTRA_ASSETS / MANIFEST_NAME).write_text(text, "utf-8")
     _write_warmup(folder / EXTRA_ASSETS / "tf_serving_warmup_requests", encoded(sample, "JPEG"))
 
 

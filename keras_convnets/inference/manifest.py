@@ -20,6 +20,7 @@ class Manifest:
     members: int = 1
     judges_novelty: bool = False
     model_digest: str | None = None  # of the one model that was exported, if it came from a run
+    constant_kernels: bool = False  # in a SavedModel; before format 3 they were variables
 
     @property
     def takes_whole_images(self) -> bool:
@@ -41,6 +42,7 @@ class Manifest:
                 "precision": self.precision,
                 "members": self.members,
                 "model_digest": self.model_digest,
+                "constant_kernels": self.constant_kernels,
             }
         )
 
@@ -57,4 +59,5 @@ class Manifest:
             fields["members"],
             fields.get("judges_novelty", False),
             fields.get("model_digest"),
+            fields.get("constant_kernels", False),
         )

@@ -60,8 +60,7 @@ def suits_winograd(call: Call, frozen: bool) -> bool:
 
 def _suits_a_product(layer: Any) -> bool:
     return (
-        vector_bits() is not None
-        and _is_plain_convolution(layer)
+        _is_plain_convolution(layer)
         and layer.padding == "valid"
         and math.prod(layer.kernel.shape) >= _LEAST_WEIGHTS_FOR_A_PRODUCT
     )
@@ -112,6 +111,22 @@ def run_plainly(call: Call, training: bool = False) -> tf.Tensor:
     return call.run()
 
 
+def run_for_serving(call: Call) -> tf.Tensor:
+    """For a SavedModel, whose processor is unknown. No convolution reads `serving_variables`."""
+    if _suits_a_product(call.layer):
+        return _as_product(call.input, call.layer)
+    return run_plainly(call)
+
+
+def serving_variables(model: keras.Model) -> list[keras.Variable]:
+    """The kernels of large matrix products, which as constants would be copied many times over."""
+    products = (
+        x for x in all_layers(model) if isinstance(x, keras.layers.Dense) or _suits_a_product(x)
+    )
+    weights = (weight for layer in products for weight in layer.weights)
+    return [x for x in weights if math.prod(x.shape) >= _LEAST_WEIGHTS_FOR_A_PRODUCT]
+
+
 def run_for_training(call: Call) -> tf.Tensor:
     layer = call.layer
     if suits_winograd(call, frozen=False):
@@ -147,7 +162,7 @@ class InferenceKernels:
             return call.input
         if _suits_blocks(call):
             return layer.in_blocks(call.input, _LRN_BLOCK)
-        if _suits_a_product(layer):
+        if vector_bits() is not None and _suits_a_product(layer):
             return _as_product(call.input, layer)
         norm = self._norm_after.get(id(layer))
         if norm is not None and (layer.name in self._wanted or layer.compute_dtype != "float32"):

@@ -17,15 +17,14 @@ def _can_stall() -> bool:
     return hardware.vector_bits() == 256 and hardware.uses_onednn()
 
 
-def with_min_batch(run: Callable[[Any], Any], inputs: Any, on_any_machine: bool = False) -> Any:
+def with_min_batch(run: Callable[[Any], Any], inputs: Any) -> Any:
     """Return `run(inputs)`. Where a batch of one would stall, its image is run twice.
 
     Args:
         run: Takes and returns a structure of tensors with a row for each image.
-        on_any_machine: Whether the graph is for an export, which may run on another processor.
     """
     first = tf.nest.flatten(inputs)[0]
-    if first.shape[0] not in (1, None) or not (on_any_machine or _can_stall()):
+    if first.shape[0] not in (1, None) or not _can_stall():
         return run(inputs)
     rows = first.shape[0] or tf.shape(first)[0]
     extra = first.shape[0] or tf.maximum(2 - rows, 0)

@@ -63,7 +63,7 @@ def decode_in_graph(
             _JPEG: lambda: tf.switch_case(reductions, jpeg),
             _PNG: lambda: _png(file, header, white_level),
             _WEBP: lambda: _over_white(_first_frame(data, 0)),
-            _GIF: lambda: _first_frame(data, 3),
+            _GIF: lambda: _gif(data, header),
             _BMP: lambda: _first_frame(data, 3),
         }
         return _upright(tf.switch_case(kind, decoders), headers.orientation(file, header.exif))
@@ -75,6 +75,12 @@ def decode_in_graph(
 
 def _first_frame(data: tf.Tensor, channels: int) -> tf.Tensor:
     return tf.io.decode_image(data, channels, expand_animations=False)
+
+
+def _gif(data: tf.Tensor, header: Header) -> tf.Tensor:
+    """The decoder unpacks every frame that it is given, so the file ends after the first."""
+    start = tf.strings.substr(data, tf.constant(0, tf.int64), header.first_frame_end)
+    return _first_frame(start + b";", 3)
 
 
 def _png(file: Bytes, header: Header, white_level: int) -> tf.Tensor:

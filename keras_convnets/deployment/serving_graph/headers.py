@@ -7,6 +7,7 @@ refused from the header.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 _ORIENTATION_TAG = 0x0112
@@ -27,8 +28,9 @@ class Bytes:
     ) -> tf.Tensor:
         places = tf.cast(at, tf.int64)[..., None] + tf.range(length, dtype=tf.int64)
         digits = tf.cast(tf.gather(self.values, tf.clip_by_value(places, 0, self.size)), tf.int64)
-        powers = tf.constant([256**i for i in range(length)], tf.int64)
-        return tf.reduce_sum(digits * tf.where(big_endian, powers[::-1], powers), -1)
+        # Reversed as a list: a tensor's `[::-1]` makes TensorFlow's layout optimiser fail.
+        powers = [256**i for i in range(length)]
+        return tf.reduce_sum(digits * tf.where(big_endian, _int(powers[::-1]), _int(powers)), -1)
 
     def has(self, at: tf.Tensor | int, text: bytes) -> tf.Tensor:
         at = tf.clip_by_value(tf.cast(at, tf.int64), 0, self.size)
@@ -72,9 +74,10 @@ class Header(NamedTuple):
     supported: tf.Tensor
     exif: tf.Tensor  # where its TIFF structure starts, or -1
     alpha: tf.Tensor
+    first_frame_end: tf.Tensor | np.int64 = np.int64(_NOWHERE)  # in a GIF
 
 
-def _int(value: int) -> tf.Tensor:
+def _int(value: int | list[int]) -> tf.Tensor:
     return tf.constant(value, tf.int64)
 
 
@@ -155,37 +158,37 @@ def webp(file: Bytes) -> Header:
 
 
 def gif(file: Bytes) -> Header:
-    def following(at: tf.Tensor) -> tf.Tensor:
-        """Past an extension, which is a chain of blocks that each start with their length."""
-        return (
-            1
-            + tf.while_loop(
-                lambda block: (block < file.size) & (file.number(block) > 0),
-                lambda block: [block + 1 + file.number(block)],
-                [at + 2],
-            )[0]
+    def after_blocks(start: tf.Tensor) -> tf.Tensor:
+        """Past a chain of blocks that each start with their length, and the 0 that ends it."""
+        (last,) = file.find_segments(
+            start, lambda at: at + 1 + file.number(at), lambda at: file.number(at) == 0
         )
+        return last + 1
 
-    flags = file.number(10)
+    def after_palette(start: tf.Tensor | int, flags: tf.Tensor) -> tf.Tensor:
+        return start + flags // 128 * 6 * 2 ** (flags % 8)
+
     first, control = file.find_segments(
-        13 + flags // 128 * 6 * 2 ** (flags % 8),
-        following,
+        after_palette(13, file.number(10)),
+        lambda at: after_blocks(at + 2),
         lambda at: ~file.has(at, b"!"),
         lambda at: file.has(at, b"!\xf9"),
     )
+    end = after_blocks(after_palette(first + 10, file.number(first + 9)) + 1)
     height, width, frame_height, frame_width = (
         file.number(at, 2, False) for at in (8, 6, first + 7, first + 5)
     )
     # The decoder drops transparency, and fills the canvas around a smaller frame its own way.
     opaque = (control < 0) | (file.number(control + 3) % 2 == 0)
-    supported = opaque & (frame_height == height) & (frame_width == width)
+    fills_canvas = (frame_height == height) & (frame_width == width)
     return Header(
-        height,
-        width,
-        file.has(file.size - 2, b"\0;"),
-        supported,
-        _int(_NOWHERE),
-        tf.constant(False),
+        height=height,
+        width=width,
+        whole=file.has(first, b",") & (end <= file.size),
+        supported=opaque & fills_canvas & (file.number(end - 1) == 0),  # or it has too many blocks
+        exif=_int(_NOWHERE),
+        alpha=tf.constant(False),
+        first_frame_end=end,
     )
 
 

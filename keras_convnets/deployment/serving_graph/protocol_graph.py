@@ -10,8 +10,8 @@ from keras_convnets.deployment.serving_graph.resizing import cut
 from keras_convnets.inference.protocols import Protocol
 from keras_convnets.inference.views import MAX_DENSE_PIXELS, TOO_LONG
 from keras_convnets.models.description import image_spec, output_spec
+from keras_convnets.runtime.kernels import run_for_serving, serving_variables
 from keras_convnets.runtime.runner import Output, Runner
-from keras_convnets.runtime.stalls import with_min_batch
 
 # From one element of a batch to an image and an error, which is empty if there is none.
 Decoder = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
@@ -25,12 +25,19 @@ class ProtocolGraph:
         self.spec, self.outputs, self._protocol = image_spec(model), output_spec(model), protocol
         self.scales = protocol.scales_for(self.spec)
         runner = Runner(model, [Output.PROBABILITIES, Output.NOVELTY])
-        # From a batch of views to their probabilities and their novelty.
-        self.network = tf.function(
-            lambda views: tuple(runner.on_tensors(views).values()),
-            input_signature=[tf.TensorSpec(model.inputs[0].shape, tf.float32)],
-            autograph=False,
-        )
+        self.variables = serving_variables(model)
+        frozen = [x for x in model.weights if not any(x is kept for kept in self.variables)]
+
+        def network(views: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            """From a batch of views to their probabilities and their novelty."""
+            # With a variable for its kernel, a convolution of one image may stall: see `stalls`.
+            with tf.init_scope():
+                values = [weight.numpy() for weight in frozen]
+            with keras.StatelessScope(list(zip(frozen, map(tf.constant, values), strict=True))):
+                return tuple(runner.on_tensors(views, run_for_serving).values())
+
+        signature = [tf.TensorSpec(model.inputs[0].shape, tf.float32)]
+        self.network = tf.function(network, input_signature=signature, autograph=False)
 
     def __call__(self, batch: tf.Tensor, decode: Decoder) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Each image's probabilities, novelty and error."""
@@ -65,10 +72,7 @@ class ProtocolGraph:
     def _novelty(self, image: tf.Tensor) -> tf.Tensor:
         if self.outputs.novelty_detector is None:
             return tf.zeros(1)
-        return self._run(self._single_view(image, Protocol(self.spec.protocol))[None])[1][0]
-
-    def _run(self, views: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return with_min_batch(self.network, views, on_any_machine=True)
+        return self.network(self._single_view(image, Protocol(self.spec.protocol))[None])[1][0]
 
     def _single_view(self, image: tf.Tensor, protocol: Protocol) -> tf.Tensor:
         if protocol.name == "whole":
@@ -94,8 +98,8 @@ class ProtocolGraph:
     def _probabilities(self, views: tf.Tensor) -> tf.Tensor:
         """(views, classes): for each view its own, or the mean with its mirror image's."""
         if not self._protocol.mirrors:
-            return self._run(views)[0]
-        both = self.network(tf.concat([views, views[:, :, ::-1]], 0))[0]
+            return self.network(views)[0]
+        both = self.network(tf.concat([views, tf.reverse(views, [2])], 0))[0]
         return tf.add(*tf.split(both, 2)) / 2
 
     def _average(self, image: tf.Tensor) -> tf.Tensor:

@@ -24,6 +24,7 @@ class SavedModelPredictor(ExportPredictor):
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         super().__init__(str(folder), manifest)
+        self._can_stall = not manifest.constant_kernels
         graph = tf.Graph()
         self._session = tf.compat.v1.Session(graph=graph)
         weakref.finalize(self, self._session.close)
@@ -41,6 +42,8 @@ class SavedModelPredictor(ExportPredictor):
         return outputs
 
     def raw_outputs(self, crops: np.ndarray) -> dict[str, np.ndarray]:
+        if not self._can_stall:
+            return self.call("pixels", crops)
         return with_min_batch(lambda batch: self.call("pixels", np.asarray(batch)), crops)
 
 
