@@ -28,7 +28,7 @@ _PLAIN = {
     "PAD": np.pad,
     "QUANTIZE": np.asarray,
     "RESHAPE": np.reshape,
-    "RSQRT": tf.math.rsqrt,
+    "RSQRT": lambda x: 1 / np.sqrt(x),
     "SOFTMAX": tf.nn.softmax,
     "SQRT": np.sqrt,
     "SQUARE": np.square,
@@ -36,11 +36,17 @@ _PLAIN = {
     "TRANSPOSE": np.transpose,
 }
 _REDUCTIONS = {"MEAN": np.mean, "REDUCE_MAX": np.max, "SUM": np.sum}
+_WITH_OPTIONS = (
+    "BATCH_MATMUL CONCATENATION CONV_2D FULLY_CONNECTED GATHER MAX_POOL_2D STRIDED_SLICE"
+)
+# Each has its case in the delegate's `gpu_compatibility.cc`. Look there before adding one.
+OPERATIONS = {*_PLAIN, *_REDUCTIONS, *_WITH_OPTIONS.split()}
 
 
 def in_float16(values):
-    rounded = tf.cast(tf.cast(values, tf.float16), tf.float32).numpy()  # NumPy's casts are slow
-    return rounded * ~(np.abs(rounded) < np.finfo(np.float16).smallest_normal)
+    normal = values * ~(np.abs(values) < np.finfo(np.float16).smallest_normal)
+    with np.errstate(over="ignore"):
+        return normal.astype(np.float16).astype(np.float32)
 
 
 def operations_of(path):

@@ -13,7 +13,7 @@ from tests.support import ROOT, small
 
 pytest.importorskip("ai_edge_litert")
 
-from tests.phone_gpu import SimulatedGpu, operations_of
+from tests.phone_gpu import OPERATIONS, SimulatedGpu, operations_of
 
 
 def converted(function, shape, path):
@@ -22,12 +22,18 @@ def converted(function, shape, path):
     return path
 
 
-def delegate_objections(path, capsys):
-    capsys.readouterr()
-    tf.lite.experimental.Analyzer.analyze(str(path), gpu_compatibility=True)
-    found = [line for line in capsys.readouterr().out.splitlines() if "WARNING" in line]
-    # The analyser passes these two. But the delegate ignores the flags, and may refuse the slice.
+def delegate_objections(path):
+    """By LiteRT's `gpu_compatibility.cc` and `model_builder.cc`.
+
+    `tf.lite.experimental.Analyzer` is of no use here: the wheels of TensorFlow 2.20 and 2.22 lack
+    its checks, and call every model compatible.
+    """
+    found = []
     for name, options, ranks in operations_of(path):
+        if name not in OPERATIONS:
+            found.append(name)
+        if name in ("ADD", "MUL") and len({rank for rank in ranks if rank > 1}) > 1:
+            found.append("a broadcast between ranks")
         if name == "BATCH_MATMUL" and (options.adjX or options.adjY):
             found.append("a transposed product")
         if name in ("SLICE", "STRIDED_SLICE") and ranks[0] < 3:
@@ -35,12 +41,12 @@ def delegate_objections(path, capsys):
     return found
 
 
-def test_the_check_objects_to_what_the_delegate_cannot_run(tmp_path, capsys):
+def test_the_check_objects_to_what_the_delegate_cannot_run(tmp_path):
     def unsuitable(x):
         return tf.math.ceil(tf.reduce_sum(tf.matmul(x, x, transpose_a=True), 1)[:, 1:])
 
-    found = delegate_objections(converted(unsuitable, (1, 5, 3), tmp_path / "m.tflite"), capsys)
-    assert {"a transposed product", "a 2-D slice"} < set(found) and "CEIL" in str(found)
+    found = delegate_objections(converted(unsuitable, (1, 5, 3), tmp_path / "m.tflite"))
+    assert found == ["a transposed product", "a 2-D slice", "CEIL"]
 
 
 def crops_of(files, spec):
@@ -57,27 +63,26 @@ def on_cpu_and_gpu(path, files):
     return expected, {name: np.concatenate([row[name] for row in rows]) for name in expected}
 
 
-def test_a_model_saved_earlier_exports_for_the_delegate(shapes, tmp_path, capsys):
+def test_a_model_saved_earlier_exports_for_the_delegate(shapes, tmp_path):
     path = kc.export(ROOT / "tests/released/2/run", tmp_path / "m.tflite").path
     assert {"BATCH_MATMUL", "STRIDED_SLICE"} <= {name for name, *_ in operations_of(path)}
-    assert not delegate_objections(path, capsys)
+    assert not delegate_objections(path)
     expected, found = on_cpu_and_gpu(path, sorted(shapes.glob("val/*/0.png")))
     np.testing.assert_allclose(found["probabilities"], expected["probabilities"], atol=0.01)
     np.testing.assert_allclose(found["novelty"], expected["novelty"], rtol=0.01)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["int8", "thresholds", "grid pool"])
-def test_other_exports_suit_the_delegate(kind, solved_run, shapes, transfer, tmp_path, capsys):
-    model = solved_run
-    if kind == "thresholds":
-        settings = {**transfer, "recipe": "linear-probe", "normal": "top", "recall": 0.9}
+@pytest.mark.parametrize("kind", ["int8 with thresholds", "grid pool"])
+def test_other_exports_suit_the_delegate(kind, shapes, transfer, tmp_path):
+    if "int8" in kind:
+        settings = {**transfer, "recipe": "linear-probe", "recall": "top:0.9"}
         model = kc.train(shapes, tmp_path / "run", **settings)
-    elif kind == "grid pool":
+    else:
         small(kc.VGG11, side=64).save(tmp_path / "m.keras")
         model = kc.VGG11(weights=tmp_path / "m.keras", width=0.125, input_shape=(96, 128, 3))
-    path = kc.export(model, tmp_path / "m.tflite", quantize="int8" if kind == "int8" else None).path
-    assert not delegate_objections(path, capsys)
+    path = kc.export(model, tmp_path / "m.tflite", quantize="int8" if "int8" in kind else None).path
+    assert not delegate_objections(path)
 
 
 def test_the_head_holds_in_float16_from_a_dead_map_to_huge_activations(tmp_path):
