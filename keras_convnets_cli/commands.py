@@ -20,9 +20,7 @@ app = App(
 
 Data = Annotated[
     str,
-    Parameter(
-        help="A folder of class folders, the parent of train/ and val/, a label table, or tfds:NAME."
-    ),
+    Parameter(help="Class folders, the parent of train/ and val/, a label table, or tfds:NAME."),
 ]
 ImageFolder = Annotated[Path | None, Parameter(help="The folder of a table's images.")]
 Columns = Annotated[

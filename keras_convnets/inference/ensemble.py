@@ -173,6 +173,15 @@ class Ensemble:
                     yield result
                 advance(len(images))
 
+    def prepare(self, source: Any) -> list[Views]:
+        """One image's views for each member. With `score`, this is `run` in two stages."""
+        if isinstance(views := self._views(source), ImageError):
+            raise views
+        return views
+
+    def score(self, images: list[list[Views]]) -> list[Result]:
+        return list(self._results(self.members, images))
+
     def _views(self, source: Any) -> list[Views] | ImageError:
         decoded = cache(lambda side, white_level: decode(source, side, white_level).image)
         try:

@@ -84,7 +84,7 @@ def list_images(images: Images, skipped: Collection[Path] = ()) -> list[ImageLik
     return listed
 
 
-def _prediction(file: str | None, result: Result, ensemble: Ensemble, top: int) -> Prediction:
+def prediction_of(file: str | None, result: Result, ensemble: Ensemble, top: int) -> Prediction:
     outputs = ensemble.outputs
     classes, probabilities = outputs.classes, result.probabilities[-1]
     ranked = np.argsort(-probabilities, kind="stable")
@@ -114,7 +114,7 @@ def predictions(
     for index, (source, result) in enumerate(zip(sources, ensemble.run(sources), strict=True)):
         file = file_name(source)
         if not isinstance(result, ImageError):
-            yield _prediction(file, result, ensemble, top)
+            yield prediction_of(file, result, ensemble, top)
         elif file is None and not isinstance(source, bytes):  # a fault in the calling program
             raise ImageError(f"Image {index}: {result}")
         else:

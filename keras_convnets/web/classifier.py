@@ -10,11 +10,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from keras_convnets.core.errors import ImageError, UserError
+from keras_convnets.core.errors import UserError
 from keras_convnets.inference.ensemble import Ensemble, Result
-from keras_convnets.inference.prediction import Prediction, _prediction
+from keras_convnets.inference.prediction import Prediction, prediction_of
 from keras_convnets.inference.predictors.base import Predictor, batch_size
-from keras_convnets.inference.views import Views
 from keras_convnets.web import tf_serving
 from keras_convnets.web.batching import Batcher
 from keras_convnets.web.guards import busy, json_response
@@ -32,24 +31,12 @@ _PAGE = {
 }
 
 
-class _StagedEnsemble(Ensemble):
-    """`Ensemble.run` in its two stages, so that one image's decoding holds up no other."""
-
-    def prepare(self, image: bytes | np.ndarray) -> list[Views]:
-        if isinstance(views := self._views(image), ImageError):
-            raise ImageError(str(views))
-        return views
-
-    def score(self, images: list[list[Views]]) -> list[Result]:
-        return list(self._results(self.members, images))
-
-
 class Classifier:
     """One model or an ensemble, in float32, under TF Serving's `name` and `version`."""
 
     def __init__(self, members: Sequence[Predictor], name: str, version: int) -> None:
-        ensemble, spec = _StagedEnsemble(members), members[0].spec
-        self._name, self._version, self._outputs = name, version, ensemble.outputs
+        ensemble, spec = Ensemble(members), members[0].spec
+        self._name, self._version, self._ensemble = name, version, ensemble
         self._batcher = Batcher(
             ensemble.prepare, ensemble.score, batch_size(spec), MAX_QUEUED_IMAGES
         )
@@ -79,7 +66,7 @@ class Classifier:
         (result,) = await self._results([await request.body()])
         if isinstance(result, UserError):
             return json_response(Prediction(None, error=str(result)).to_dict(), 400)
-        return json_response(_prediction(None, result, self._outputs, _TOP).to_dict())
+        return json_response(prediction_of(None, result, self._ensemble, _TOP).to_dict())
 
     async def _predict_as_tf_serving(self, request: Request) -> Response:
         name, version = request.path_params["name"], request.path_params.get("version")
@@ -87,7 +74,8 @@ class Classifier:
             wanted = f"Latest({name})" if version is None else f"Specific({name}, {version})"
             raise HTTPException(404, f"Servable not found for request: {wanted}")
         files, in_rows = tf_serving.parse_request(await request.body(), MAX_QUEUED_IMAGES)
-        rows = [tf_serving.output_row(x, self._outputs) for x in await self._results(files)]
+        outputs = self._ensemble.outputs
+        rows = [tf_serving.output_row(x, outputs) for x in await self._results(files)]
         return json_response(tf_serving.predict_response(rows, in_rows))
 
     async def _status(self, request: Request) -> Response:
