@@ -43,6 +43,7 @@ class Server:
             guarded_app(routes, self._hosts, max_body),
             lifespan="off",
             ws="none",
+            log_config=None,  # its own would close the log streams of the whole process
             log_level="error",
             proxy_headers=False,
             server_header=False,
