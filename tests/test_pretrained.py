@@ -266,6 +266,56 @@ def test_a_pinned_download_outlasts_the_hub_clients_own_retries(name, publish, m
     assert download.fetch(record).read_bytes() == b"weights" and len(our_waits) == 1
 
 
+@pytest.fixture
+def narrow_vgg16(publish):
+    """Published as timm's file is: the convolutions first, and a far larger head after them."""
+    import safetensors.numpy
+
+    rng, state, inputs = np.random.default_rng(0), {"head.fc.weight": np.ones((9, 2**18), "f")}, 3
+    widths = [4] * 4 + [8] * 3 + [16] * 6
+    for index, width in zip((0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28), widths, strict=True):
+        state[f"features.{index}.weight"] = rng.random((width, inputs, 3, 3), "f")
+        state[f"features.{index}.bias"], inputs = np.zeros(width, "f"), width
+    content = safetensors.numpy.save(state)
+    size = len(content) - state["head.fc.weight"].nbytes
+    body = catalog.Prefix(size, f"sha256:{hashlib.sha256(content[:size]).hexdigest()}")
+    record = publish("vgg16", lambda file: file.write_bytes(content), body=body)
+    return record, state["features.28.weight"].transpose(2, 3, 1, 0)
+
+
+def last_kernel():
+    model = kc.VGG16(weights="imagenet", width=1 / 32, head="stages", classes=2)
+    return model.get_layer("block5_conv3").kernel.numpy()
+
+
+def test_a_model_without_the_dense_head_fetches_only_the_convolutions(
+    narrow_vgg16, tmp_path, monkeypatch
+):
+    (record, expected), asked, get = narrow_vgg16, [], Hub.do_GET
+    monkeypatch.setattr(Hub, "do_GET", lambda x: asked.append(x.headers["Range"]) or get(x))
+    for _ in range(2):
+        np.testing.assert_array_equal(last_kernel(), expected)
+    (kept,) = (tmp_path / "cache/weights").iterdir()
+    assert asked == [f"bytes=0-{record.body.size - 1}"] and kept.stat().st_size == record.body.size
+    kept.write_bytes(kept.read_bytes()[:-1] + b"?")
+    np.testing.assert_array_equal(last_kernel(), expected)
+    assert len(asked) == 2
+
+
+def test_a_whole_copy_serves_for_its_first_part(narrow_vgg16, tmp_path):
+    record, expected = narrow_vgg16
+    download.fetch(record)
+    (tmp_path / "site" / record.filename).unlink()
+    np.testing.assert_array_equal(last_kernel(), expected)
+
+
+def test_a_wrong_first_part_is_not_kept(narrow_vgg16, tmp_path):
+    (tmp_path / "site/model.safetensors").write_bytes(b"a login page")
+    with pytest.raises(kc.UserError, match="sha256"):
+        last_kernel()
+    assert not list(tmp_path.glob("cache/weights/*"))
+
+
 @pytest.mark.parametrize("file", ["m.keras", "m.weights.h5"])
 def test_own_files_load_by_name_with_or_without_heads(file, tmp_path):
     source, images = small(kc.GoogLeNet), patterns(2, 32)

@@ -74,7 +74,8 @@ def VGG(
     require_choice("VGG config", config, VGG_CONFIGS)
     parts.check_options(width, pooling, dropout)
     architecture = ARCHITECTURES[VGG_NAMES[config] + ("-bn" if batch_norm else "")]
-    loaded = find_weights(weights, architecture.name)
+    body_only = not include_top or head in ("pooled", "stages")
+    loaded = find_weights(weights, architecture.name, body_only)
     top = Top.resolve(architecture, loaded, include_top, head, classes, classifier_activation)
     default_shape = parts.default_input_shape(include_top, loaded)
     images = parts.image_input(input_tensor, input_shape, default_shape, STRIDE)

@@ -3,8 +3,16 @@
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
+from typing import Any, NamedTuple
 
 from keras_convnets.core.specs import Classes
+
+
+class Prefix(NamedTuple):
+    """A file's first bytes."""
+
+    size: int
+    digest: str
 
 
 @dataclass(frozen=True)
@@ -17,6 +25,7 @@ class WeightSet:
     top1: float  # as published: ImageNet, one centre crop
     digest: str | None = None  # "algorithm:hex"; the hex may be only its start
     revision: str | None = None
+    body: Prefix | None = None  # where the convolutions come first, and can be fetched alone
 
     @property
     def name(self) -> str:
@@ -34,7 +43,7 @@ class WeightSet:
         return f"{self.location}/{self.filename}"
 
 
-def _timm(network: str, top1: float, **pins: str) -> WeightSet:
+def _timm(network: str, top1: float, **pins: Any) -> WeightSet:
     repository = f"timm/{network.replace('-', '_')}.tv_in1k"
     return WeightSet(network, "timm", repository, "model.safetensors", "BSD-3-Clause", top1, **pins)
 
@@ -54,6 +63,9 @@ WEIGHT_SETS = [
         71.59,
         digest="sha256:57b026918159a6bf9faf8405c3a551903768e7138989d9c6224a14227203fad8",
         revision="b8d8aa2dd860af9233c8c67385a8097fd6c35d3f",
+        body=Prefix(
+            58_861_562, "sha256:d7d175e1efcf3c245e9f8f2dd2643071784a0867e18e7ace320ddc2836fae3ff"
+        ),
     ),
     _timm("vgg19", 72.38),
     _timm("vgg11-bn", 70.37),

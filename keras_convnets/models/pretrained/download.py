@@ -4,6 +4,7 @@ import hashlib
 import http.client
 import shutil
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
 import tenacity
@@ -11,7 +12,7 @@ import tenacity
 from keras_convnets.core.console import note
 from keras_convnets.core.errors import UserError
 from keras_convnets.core.files import cache_folder, replacing
-from keras_convnets.models.pretrained.catalog import WeightSet
+from keras_convnets.models.pretrained.catalog import Prefix, WeightSet
 
 _TIMEOUT_SECONDS = 60
 _BUSY_STATUSES = (429, 500, 502, 503, 504)
@@ -36,13 +37,14 @@ def local_path(record: WeightSet) -> Path:
     return cache_folder() / "weights" / (record.name + Path(record.filename).suffix)
 
 
-def fetch(record: WeightSet) -> Path:
+def fetch(record: WeightSet, prefix: Prefix | None = None) -> Path:
+    """The whole file or, if a `prefix` will do and no whole copy is here, a file of just that."""
     path = local_path(record)
     try:
         if path.exists():
             _verify(path, record.digest)
         elif record.on_hub:
-            return _from_hub(record)
+            return _from_hub(record, prefix)
         else:
             _from_url(record, path)
     except (OSError, http.client.HTTPException) as error:
@@ -76,15 +78,22 @@ def _from_url(record: WeightSet, path: Path) -> None:
 
 
 @_retried
-def _from_hub(record: WeightSet) -> Path:
+def _from_hub(record: WeightSet, prefix: Prefix | None) -> Path:
+    start = local_path(record).with_suffix(".start")
+    if prefix and start.exists():
+        with suppress(OSError):  # a damaged one is fetched again
+            _verify(start, prefix.digest)
+            return start
     import huggingface_hub as hub  # slow to import, and most programs never download
 
     cached = hub.try_to_load_from_cache(record.location, record.filename, revision=record.revision)
     if isinstance(cached, str):
         return Path(cached)
-    note(f"Downloading {record.url}")
+    note(f"Downloading {f'the first {prefix.size / 1e6:.0f} MB of ' if prefix else ''}{record.url}")
     try:
         address = hub.hf_hub_url(record.location, record.filename, revision=record.revision)
+        if prefix:
+            return _prefix_from_hub(address, prefix, start)
         # The Hub's ETag for a large file is its SHA-256.
         digest = record.digest or f"sha256:{hub.get_hf_file_metadata(address).etag}"
         path = Path(hub.hf_hub_download(record.location, record.filename, revision=record.revision))
@@ -96,4 +105,20 @@ def _from_hub(record: WeightSet) -> Path:
         path.resolve().unlink()
         path.unlink(missing_ok=True)
         raise
+    return path
+
+
+def _prefix_from_hub(address: str, prefix: Prefix, path: Path) -> Path:
+    """The Hub's own session knows the user's token, proxy and offline mode."""
+    from huggingface_hub import get_session, utils
+
+    headers = utils.build_hf_headers() | {"Range": f"bytes=0-{prefix.size - 1}"}
+    request = get_session().stream("GET", address, headers=headers, timeout=_TIMEOUT_SECONDS)
+    with replacing(path) as draft:
+        with request as response, draft.open("wb") as file:
+            for chunk in response.raise_for_status().iter_bytes():
+                file.write(chunk[: prefix.size - file.tell()])
+                if file.tell() == prefix.size:  # a mirror may ignore the range
+                    break
+        _verify(draft, prefix.digest)
     return path

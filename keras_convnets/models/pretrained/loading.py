@@ -27,12 +27,17 @@ _READERS = {
 }
 
 
-def find_weights(weights: PathLike | None, network: str) -> Weights | None:
+def find_weights(weights: PathLike | None, network: str, body_only: bool = False) -> Weights | None:
+    """`body_only` says that the published head would go unused, so it need not be fetched."""
     if weights is None:
         return None
     published = [record for record in WEIGHT_SETS if record.network == network]
     for record in published:
         if weights in ("imagenet", record.publisher, record.name):
+            if body_only and record.body:
+                path = fetch(record, record.body)
+                arrays, spec = torch_format.read_safetensors_prefix(path, record.body.size)
+                return Weights(record.name, arrays, spec, imagenet_classes())
             return read_weights(fetch(record), record.name)
     if isinstance(weights, str | os.PathLike) and Path(weights).exists():
         return read_weights(Path(weights), str(weights))

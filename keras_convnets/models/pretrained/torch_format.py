@@ -1,5 +1,6 @@
 """timm's and torchvision's state dictionaries, from `.safetensors` or `.pth` files."""
 
+import json
 import math
 import pickle
 import re
@@ -36,6 +37,17 @@ _USUAL_WRAPPERS = ("state_dict", "model_state_dict", "model")
 
 def read_safetensors(path: Path) -> tuple[Arrays, ImageSpec]:
     return _convert(safetensors.numpy.load_file(path), path)
+
+
+def read_safetensors_prefix(path: Path, size: int) -> tuple[Arrays, ImageSpec]:
+    """The tensors that lie within the file's first `size` bytes. It may end there."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        values = file.read(size - file.tell())
+    header.pop("__metadata__", None)
+    kept = {name: x for name, x in header.items() if x["data_offsets"][1] <= len(values)}
+    text = json.dumps(kept).encode()
+    return _convert(safetensors.numpy.load(len(text).to_bytes(8, "little") + text + values), path)
 
 
 def read_pth(path: Path) -> tuple[Arrays, ImageSpec]:
