@@ -4,13 +4,16 @@ Keras is imported only where it is needed, since an ONNX or TFLite file opens wi
 """
 
 import os
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, Union
 
 from keras_convnets.core.errors import UserError, suggest
-from keras_convnets.core.files import PathLike, run_folder_at
-from keras_convnets.inference.formats import format_of_existing
+from keras_convnets.core.files import RUN_MODEL_FILE, PathLike, run_folder_at
+from keras_convnets.inference.formats import GRAPH_FILE, format_of_existing, newest_version
 from keras_convnets.inference.predictors.base import Predictor
 
 if TYPE_CHECKING:
@@ -18,6 +21,9 @@ if TYPE_CHECKING:
 
 Model: TypeAlias = Union["keras.Model", PathLike, Predictor]
 Models: TypeAlias = Model | Sequence[Model]
+
+_MODELS_KEPT_OPEN = 4
+_opening = threading.Lock()  # or each thread would open its own copy
 
 
 def as_list(models: Models) -> list[Model]:
@@ -76,3 +82,24 @@ def open_predictor(model: Model) -> Predictor:
     if path:
         predictor.name = str(model)
     return predictor
+
+
+def kept_predictor(model: Model) -> Predictor:
+    """`open_predictor`, which for a path or name gives the same one until the file changes."""
+    if not isinstance(model, str | os.PathLike):
+        return open_predictor(model)
+    path = Path(model)
+    if path.is_dir():
+        saved = None if run_folder_at(path) else newest_version(path)
+        path = saved / GRAPH_FILE if saved else path / RUN_MODEL_FILE
+    state = None
+    with suppress(OSError):
+        status = path.stat()
+        state = path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    with _opening:
+        return _opened(os.fspath(model), state)
+
+
+@lru_cache(_MODELS_KEPT_OPEN)
+def _opened(model: str, _state: object) -> Predictor:
+    return open_predictor(model)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keras_convnets.api.opening import Model, Models, as_list, load_model, open_predictor
+from keras_convnets.api.opening import Model, Models, as_list, kept_predictor, load_model
 from keras_convnets.core.files import PathLike
 from keras_convnets.inference import filing
 from keras_convnets.inference.ensemble import Ensemble
@@ -54,7 +54,7 @@ def stream_predictions(
 ) -> Iterator[Prediction]:
     """`predict`, giving each result as soon as it is there."""
     ensemble = Ensemble(
-        [open_predictor(member) for member in as_list(model)], protocol, scales, precision
+        [kept_predictor(member) for member in as_list(model)], protocol, scales, precision
     )
     results = predictions(ensemble, images, top, sort_into)
     if sort_into is not None:

@@ -8,7 +8,7 @@ from keras_convnets.core.errors import UserError
 from keras_convnets.inference.predictors.base import ExportPredictor
 
 EXTRA_ASSETS = "assets.extra"  # a SavedModel's folder for files that its graph does not read
-_GRAPH_FILE = "saved_model.pb"
+GRAPH_FILE = "saved_model.pb"
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,14 @@ def _version_numbers(base: Path) -> list[int]:
 def newest_version(path: Path) -> Path | None:
     """The SavedModel that `path` is, or the one that TF Serving would take from under it."""
     candidates = [path, *(path / str(n) for n in sorted(_version_numbers(path), reverse=True))]
-    return next((folder for folder in candidates if (folder / _GRAPH_FILE).is_file()), None)
+    return next((folder for folder in candidates if (folder / GRAPH_FILE).is_file()), None)
 
 
 def next_version(base: Path) -> Path:
     """The folder for a new export. TF Serving would try to load every numbered folder here."""
     numbers = _version_numbers(base)
     for folder in (base / str(number) for number in numbers):
-        if not (folder / _GRAPH_FILE).is_file():
+        if not (folder / GRAPH_FILE).is_file():
             raise UserError(
                 f"{base} holds {folder.name}, which is no SavedModel. Export to a folder of the "
                 f"model's own, such as {base / 'model'}."

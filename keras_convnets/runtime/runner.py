@@ -71,12 +71,16 @@ class Runner:
 
     def __call__(self, images: np.ndarray) -> dict[str, np.ndarray]:
         """Return float32 arrays for a (batch, height, width, 3) uint8 array, of any valid size."""
+        tensors = None
         with self._lock:
             if self._graph is None:
                 self._graph = tf.function(self.in_float32, autograph=False).get_concrete_function(
                     tf.TensorSpec((None, *self.model.inputs[0].shape[1:]), tf.uint8)
                 )
-        return {name: value.numpy() for name, value in self._graph(tf.constant(images)).items()}
+                # The first call optimises the graph, and threads would each do so on a copy.
+                tensors = self._graph(tf.constant(images))
+        tensors = tensors or self._graph(tf.constant(images))
+        return {name: value.numpy() for name, value in tensors.items()}
 
     def in_float32(self, inputs: Any) -> dict[str, tf.Tensor]:
         """Return float32 tensors for a batch inside a graph, by the quickest kernels."""

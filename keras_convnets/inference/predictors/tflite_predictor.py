@@ -17,7 +17,8 @@ class TFLitePredictor(ExportPredictor):
         with zipfile.ZipFile(path) as archive:
             super().__init__(str(path), Manifest.from_json(archive.read(MANIFEST_NAME)))
         litert = import_extra("ai_edge_litert.interpreter", "tflite")
-        self._interpreter = litert.Interpreter(str(path), num_threads=WORKERS)
+        # From bytes, since Windows cannot replace a file that is mapped.
+        self._interpreter = litert.Interpreter(model_content=path.read_bytes(), num_threads=WORKERS)
         self._interpreter.allocate_tensors()
         (self._input,) = self._interpreter.get_input_details()
         self._outputs = {x["name"]: x["index"] for x in self._interpreter.get_output_details()}
