@@ -240,5 +240,5 @@ def test_grad_cam_by_hand(tmp_path):
     # After a global average, Grad-CAM's weights are the output layer's own.
     maps = kc.extract_features(model, pixels, "inception_5b")[0]
     heat = np.maximum(maps @ model.get_layer("predictions").kernel.numpy()[:, 1], 0)
-    np.testing.assert_allclose(first.heatmap * heat.max(), heat, atol=1e-4)
+    np.testing.assert_allclose(first.cells * heat.max(), heat, atol=1e-4)
     assert first.overlay != second.overlay and Image.open(first.overlay).size == (448, 224)

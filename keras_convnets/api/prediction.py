@@ -63,12 +63,20 @@ def stream_predictions(
 
 
 def explain(
-    model: Model, images: Images, output: PathLike, *, target: str | None = None
+    model: Model, images: Images, output: PathLike | None = None, *, target: str | None = None
 ) -> list["Explanation"]:
-    """Write a Grad-CAM overlay of each image into `output`, for `target` or its likeliest class."""
+    """Return each image's Grad-CAM `heatmap`, an array of the image's own height and width.
+
+    Args:
+        model: A Keras model, a pretrained name, a `.keras` file or a run folder.
+        images: As for `predict`.
+        output: A folder in which to write each image's overlay.
+        target: The class to explain. By default the likeliest.
+    """
     from keras_convnets.inference.grad_cam import explanations  # it imports TensorFlow
 
-    return list(explanations(load_model(model), images, Path(output), target))
+    folder = None if output is None else Path(output)
+    return list(explanations(load_model(model), images, folder, target))
 
 
 def extract_features(
