@@ -220,7 +220,7 @@ def comparison(result: "Comparison", as_json: bool) -> None:
     )
     _line(_TOP_AND_ANSWERS)
     for model in others:
-        _line(f"{model.model} against {first.model}: {model.verdict} (p = {model.p_value:.2g})")
+        _line(" ".join(model.verdict_against(first)))
         for title, changes in (("Fixed", model.fixed), ("Broken", model.broken)):
             _findings(
                 title,

@@ -49,6 +49,23 @@ class Browser:
 
         return WebDriverWait(self.driver, 60, 0.05).until(lambda _: condition())
 
+    def rows(self, table):
+        """The texts of the cells of each row in a table's body."""
+        script = """return [...document.querySelectorAll(`${args[0]} tbody tr`)]
+            .map(row => [...row.cells].map(x => x.textContent))"""
+        return self.run(script, table)
+
+    def download(self, element, folder):
+        """Click an element, and return the file that it saves into a new folder."""
+        folder.mkdir()
+        behaviour = {"behavior": "allow", "downloadPath": str(folder)}
+        self.driver.execute_cdp_cmd("Browser.setDownloadBehavior", behaviour)
+        element.click()
+        return self.wait_for(lambda: [x for x in folder.glob("*.csv") if x.stat().st_size])[0]
+
+    def as_printed(self):
+        self.driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": "print"})
+
     def scrolls_sideways(self):
         return self.run("const x = document.documentElement; return x.scrollWidth > x.clientWidth")
 

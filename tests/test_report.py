@@ -36,7 +36,7 @@ def test_names_stay_text_in_pages_tables_and_the_terminal(tmp_path, cli):
     (tmp_path / "data/=1+1/<script>.png").touch()
     kc.train(tmp_path / "data", tmp_path / "run", **{**TINY, "epochs": 1}, learning_rate=1e-9)
     page = Page(tmp_path / "run/report.html")
-    assert "script" not in page.tags and all(
+    assert page.tags.count("script") == 1 and all(  # the page's own
         source.startswith("data:image/") for source in page.sources
     )
     assert all(name in page.text for name in [*HOSTILE, "<script>.png", "Training", "Calibration"])

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from keras_convnets.core.errors import UserError
 from keras_convnets.core.files import PathLike
-from keras_convnets.core.specs import FULL_16_BIT
 from keras_convnets.core.spreadsheet import require_own_csv, writing_csv
 from keras_convnets.data.checking import DataCheck, Suspect, check_data
 from keras_convnets.data.examples import LabelHint
 from keras_convnets.data.sources.opening import Data, open_data
 from keras_convnets.data.sources.tables.columns import ColumnsLike
 from keras_convnets.evaluation import pages
+from keras_convnets.evaluation.check_report import write_check_report
 from keras_convnets.recipes.loading import load_recipe
 from keras_convnets.runs.folder import require_outside
 from keras_convnets.training.label_check import check_labels
@@ -66,9 +66,5 @@ def check(
             for suspect in result.suspects or ():
                 write(astuple(replace(suspect, confidence=round(suspect.confidence, 6))))
     if report:
-        examples = {image.example.name: image.example for image in usable}
-        white_level = result.white_level or FULL_16_BIT
-        pages.write_page(
-            report, "check.html", white_level, check=result, title=dataset.title, examples=examples
-        )
+        write_check_report(report, result, dataset, len(usable))
     return result

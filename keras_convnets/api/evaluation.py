@@ -60,7 +60,7 @@ def evaluate(
         candidates, [Ensemble(members, name, scales, precision) for name in names], dataset, split
     )
     run = run_folder_of(models[0]) if len(models) == 1 else None
-    return replace(result, history=read_history(run)) if run else result
+    return replace(result, history=read_history(run), title=str(run)) if run else result
 
 
 def compare(

@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from keras_convnets.evaluation.galleries import data_url
 from keras_convnets.evaluation.metrics import Calibration
-from keras_convnets.evaluation.pages import data_url
 
 _BLUE, _GREY = "#1f5fbf", "#8a93a0"
 
@@ -30,7 +30,9 @@ def _as_percent(*axis_list: Any) -> None:
 
 def _png(axes: Any) -> str:
     buffer = io.BytesIO()
-    axes.figure.savefig(buffer, format="png", dpi=160, metadata={"Software": None})
+    axes.figure.savefig(
+        buffer, format="png", dpi=160, transparent=True, metadata={"Software": None}
+    )
     return data_url(buffer.getvalue(), "png")
 
 

@@ -48,6 +48,7 @@ class Results:
     left_out: dict[str, int] = field(default_factory=dict)  # sound images, counted by the reason
     notes: Sequence[str] = field(default=(), repr=False)
     history: Sequence[dict[str, float]] = field(default=(), repr=False)
+    title: str | None = None  # the run or the models; None while training
 
     @property
     def classes(self) -> Classes:

@@ -179,6 +179,7 @@ def score(
         skipped=selection.skipped,
         left_out=count_reasons(selection.left_out),
         notes=selection.notes,
+        title=" + ".join(model.predictor.name for model in models),
     )
 
 
