@@ -40,6 +40,7 @@ def test_names_stay_text_in_pages_tables_and_the_terminal(tmp_path, cli):
         source.startswith("data:image/") for source in page.sources
     )
     assert all(name in page.text for name in [*HOSTILE, "<script>.png", "Training", "Calibration"])
+    assert page.text.split()[0] == str(tmp_path / "run")  # its title
     assert "=" not in (tmp_path / "run/history.csv").read_text()
     for command in (
         ["predict", tmp_path / "data", "-m", tmp_path / "run"],

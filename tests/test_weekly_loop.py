@@ -53,7 +53,7 @@ def test_compare_pairs_the_answers_and_lists_what_was_fixed_and_broken(run, shap
     assert new["p_value"] == pytest.approx(2 * scipy.stats.binom.cdf(0, len(wrong), 0.5))
     assert (
         f"Fixed: {len(wrong)}" in cli(*arguments)[1]
-        and "better" in (tmp_path / "c.html").read_text()
+        and "is better than" in (tmp_path / "c.html").read_text()
     )
 
 

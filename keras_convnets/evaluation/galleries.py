@@ -5,7 +5,6 @@ import io
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import takewhile
 from statistics import median
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from keras_convnets.data.images.decoding import decode
 
 MAX_PICTURES = 500  # enough for one in each cell of the largest confusion matrix
 
-# A few pictures are stored large, to be enlarged. Many share the page's pixels.
+# The pictures that are visible at first are stored large. The others share the page's pixels.
 _PAGE_PIXELS = 20_000_000
 _PICTURE_PIXELS = 480**2
 _LONGEST_SIDE = 1200
@@ -74,7 +73,11 @@ class Pictures:
     def __init__(self, galleries: Sequence[Gallery], white_level: int) -> None:
         examples = _within_budget(galleries)
         pixels = min(_PICTURE_PIXELS, _PAGE_PIXELS // max(1, len(examples)))
-        thumbnails = parallel_map(partial(_thumbnail, pixels, white_level), examples)
+        visible = {entry.example for own in galleries for entry in own.entries[: own.visible]}
+        thumbnails = parallel_map(
+            lambda x: _thumbnail(x, _PICTURE_PIXELS if x in visible else pixels, white_level),
+            examples,
+        )
         self._thumbnails = dict(zip(examples, thumbnails, strict=True))
         self._numbers: dict[str, int] = {}
         # The tiles take the usual shape, so that a wide strip is not shrunk to a sliver.
@@ -105,7 +108,7 @@ def _within_budget(galleries: Sequence[Gallery]) -> list[Example]:
     return list(dict.fromkeys(example for *_, example in ranked))[:MAX_PICTURES]
 
 
-def _thumbnail(pixels: int, white_level: int, example: Example) -> Thumbnail | None:
+def _thumbnail(example: Example, pixels: int, white_level: int) -> Thumbnail | None:
     """The whole image, at the same area whatever its proportions."""
     try:
         image = decode(example.source(), math.isqrt(pixels), white_level).image

@@ -19,6 +19,7 @@ from keras_convnets.evaluation.results import Results
 _MATRIX_CLASSES = 20
 _OTHERS = -2  # the matrix's column for the classes that it leaves out
 _LABELS_WITH_LISTS = 40
+_LABEL_PICTURES = 60  # in each of those lists
 _VISIBLE = 10  # of each list, when the page opens
 _RIGHT_PICTURES = 10  # in a cell of the diagonal
 _UNEQUAL_FROM = 2  # times as many images in one class as in another
@@ -67,7 +68,9 @@ class Evaluation(Results):
             errors = {"Missing": self.labels & ~said, "Extra": said & ~self.labels}
             first = [own.number for own in figures["by_class"][:_LABELS_WITH_LISTS]]
             cells = {
-                (number, kind): _part(everything, f"{kind} {self.classes.labels[number]}", rows)
+                (number, kind): _part(
+                    everything, f"{kind} {self.classes.labels[number]}", rows, limit=_LABEL_PICTURES
+                )
                 for number in first
                 for kind, mask in errors.items()
                 if len(rows := order[mask[order, number]])
