@@ -13,7 +13,7 @@ from keras_convnets.core.files import PathLike, replacing, require_replaceable
 _FORMULA = re.compile(r"'* *[-=+@\t\r\n]")
 
 
-def _as_text(cell: object) -> object:
+def as_text(cell: object) -> object:
     """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
@@ -40,7 +40,7 @@ def writing_csv(
             def write(row: Sequence[object]) -> None:
                 nonlocal is_ascii
                 is_ascii &= all(cell.isascii() for cell in row if isinstance(cell, str))
-                writer.writerow(map(_as_text, row))
+                writer.writerow(map(as_text, row))
 
             write(header)
             yield write

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from keras_convnets.core.files import PathLike, require_replaceable, write_text
-from keras_convnets.core.spreadsheet import _as_text
+from keras_convnets.core.spreadsheet import as_text
 from keras_convnets.evaluation.galleries import Gallery, Pictures
 
 # Every page of ours has this text, those of format 1 included.
@@ -21,7 +21,7 @@ _MARKER = b"""content="default-src 'none'; img-src data:; style-src 'unsafe-inli
 def _packed_csv(rows: Iterable[Sequence[object]]) -> str:
     """The bytes that `writing_csv` would write, compressed, since they list every file."""
     buffer = io.StringIO()
-    csv.writer(buffer).writerows(map(_as_text, row) for row in rows)
+    csv.writer(buffer).writerows(map(as_text, row) for row in rows)
     text = buffer.getvalue()
     data = text.encode("utf-8" if text.isascii() else "utf-8-sig", "backslashreplace")
     return base64.b64encode(gzip.compress(data, 6, mtime=0)).decode()
