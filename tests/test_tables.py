@@ -238,10 +238,8 @@ def test_a_frame_with_relative_paths_trains_and_its_run_finds_the_images_again(
     )
     relative.to_csv(tmp_path / "t.csv")
     kc.train(tmp_path / "t.csv", tmp_path / "b", images=shapes / "train", **settings)
-    assert (
-        kc.export(tmp_path / "b", tmp_path / "m.onnx", quantize="int8", min_agreement=0).images
-        == 24
-    )
+    exported = kc.export(tmp_path / "b", tmp_path / "m.onnx", quantize="int8", min_agreement=0)
+    assert exported.images == 3 + 6  # those that were set aside for tuning, and for the score
     assert (
         cli("evaluate", tmp_path / "t.csv", "--images", shapes / "train", "-m", tmp_path / "b")[0]
         == 0

@@ -100,9 +100,11 @@ def test_mirroring_is_dropped_where_it_changes_the_class(transfer, tmp_path, cap
 
 
 def faint_shapes(count, seed):
+    """Under colour casts, which swamp the difference between the classes' means."""
     rng, labels = np.random.default_rng(seed), np.arange(count) % 3
     shapes = np.stack([shape_image(label, rng, (32, 32)) for label in labels])
-    return (0.13 * shapes + 0.4 * textures(count, seed)).astype(np.uint8), labels
+    casts = rng.uniform(0, 170, (count, 1, 1, 3))
+    return (0.2 * shapes + 0.1 * textures(count, seed) + casts).astype(np.uint8), labels
 
 
 @pytest.mark.parametrize(
@@ -113,7 +115,7 @@ def test_fine_tuning_is_kept_where_it_beats_the_solved_head(freeze, transfer, tm
     settings = {**transfer, "views": 1, "flip": False, "turn": False, "zoom": False, "penalty": 100}
     data, validation = faint_shapes(600, 0), faint_shapes(150, 1)
     steps = {"freeze": freeze, "learning_rate": 1e-3, "dropout": 0, "devices": 2}
-    steps["epochs"] = 4 if freeze == "none" else 12
+    steps["epochs"] = 4 if freeze == "none" else 8
     model = kc.train(data, tmp_path, validation=validation, **settings, **steps)
     solved = kc.train(data, tmp_path / "solved", recipe="linear-probe", **settings)
     source = kc.load_model(transfer["weights"])
@@ -128,7 +130,7 @@ def test_fine_tuning_is_kept_where_it_beats_the_solved_head(freeze, transfer, tm
         == {"early": "block5_conv1", "shallow": "block4_conv1", "none": "block1_conv1"}[freeze]
     )
     after, before = (kc.evaluate(m, validation).top1 for m in (model, solved))
-    assert after == history_of(tmp_path)[-1]["val_accuracy"] > before + 0.03
+    assert after == history_of(tmp_path)[-1]["val_accuracy"] > before + 0.08
 
 
 @pytest.mark.parametrize("rate", [0.05, 1e30])
