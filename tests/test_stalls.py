@@ -37,6 +37,25 @@ def test_no_job_reaches_the_reference_kernel(tmp_path):
     assert not [line for line in log.splitlines() if ",convolution,ref" in line]
 
 
+AFTER_THE_USERS_OWN_CALLS = """
+import sys, keras_convnets as kc
+from tests.support import patterns, small
+model, image = small(kc.GoogLeNet, head="stages", aux_heads=False), patterns(1, 32)
+model(image), model.predict(image, verbose=0)
+print("\\nours", flush=True)
+kc.predict(model, image)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs oneDNN's x86 kernels")
+def test_one_image_runs_neither_slowly_nor_twice_whatever_ran_before():
+    log = run_python(AFTER_THE_USERS_OWN_CALLS, **ON_AVX2).partition("\nours\n")[2]
+    runs = [line for line in log.splitlines() if ",convolution," in line]
+    assert runs and all(",mb1_" in line for line in runs)
+    assert not [line for line in runs if ",convolution,ref" in line]
+
+
 AS_A_SERVER = """
 import sys, tensorflow as tf
 with tf.compat.v1.Session(graph=tf.Graph()) as session:

@@ -7,13 +7,16 @@ computes the same numbers on the same machine.
 import math
 from collections.abc import Collection
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_convnets.models.graph import Call, all_layers
+from keras_convnets.models.layers.inputs import Preprocessing
 from keras_convnets.models.layers.normalization import LocalResponseNorm
+from keras_convnets.models.layers.pooling import CovariancePool
 from keras_convnets.models.rewrites import folded_weights, norms_by_convolution
 from keras_convnets.runtime import stalls, winograd
 from keras_convnets.runtime.hardware import uses_onednn, vector_bits
@@ -70,7 +73,7 @@ def _suits_constants(layer: Any) -> bool:
     """oneDNN rearranges a kernel once if it is a constant of the graph, and else in each call."""
     return (
         type(layer) is keras.layers.Conv2D
-        and (layer.groups, layer.data_format) == (1, "channels_last")
+        and (layer.groups, layer.dilation_rate, layer.data_format) == (1, (1, 1), "channels_last")
         and layer.compute_dtype == "float32"
         and _runs_on_onednn()
     )
@@ -162,6 +165,8 @@ class InferenceKernels:
             return call.input
         if _suits_blocks(call):
             return layer.in_blocks(call.input, _LRN_BLOCK)
+        if self.has_only_constants and isinstance(layer, Preprocessing | CovariancePool):
+            return layer(call.input, convolve=stalls.convolve)
         if vector_bits() is not None and _suits_a_product(layer):
             return _as_product(call.input, layer)
         norm = self._norm_after.get(id(layer))
@@ -180,10 +185,13 @@ class InferenceKernels:
             if as_constant:
                 kernel = kernel.numpy()
         x = tf.cast(call.input, tf.float32)
+        finish = partial(_finished, bias=bias, layer=layer)
+        if as_constant:
+            return stalls.convolve(x, kernel, layer.strides, layer.padding, finish)
         if not by_winograd:
-            return _finished(layer.convolution_op(x, tf.convert_to_tensor(kernel)), bias, layer)
+            return finish(layer.convolution_op(x, tf.convert_to_tensor(kernel)))
         inputs = self._pixels.get(x.ref()) or winograd.Pixels.of(x)
-        pixels = winograd.convolve(inputs, kernel, lambda y: _finished(y, bias, layer))
+        pixels = winograd.convolve(inputs, kernel, finish)
         y = tf.ensure_shape(pixels.maps(), (*x.shape[:3], layer.filters))
         self._pixels[y.ref()] = pixels
         return y

@@ -32,6 +32,25 @@ def with_min_batch(run: Callable[[Any], Any], inputs: Any) -> Any:
     return tf.nest.map_structure(lambda y: y[:rows], outputs)
 
 
+def convolve(
+    maps: tf.Tensor,
+    kernel: tf.Tensor,
+    strides: tuple[int, int] = (1, 1),
+    padding: str = "valid",
+    finish: Callable[[tf.Tensor], tf.Tensor] = tf.identity,
+) -> tf.Tensor:
+    """`tf.nn.conv2d`, which never stalls and so needs no second copy of a single image.
+
+    A constant kernel is not enough: TensorFlow reuses what it first built for a shape, even if
+    that was for the user's own `model(image)`. A 3-D convolution of depth 1 is spared both.
+    `finish` adds a bias and an activation, which fuse only if they follow it directly.
+    """
+    if not _can_stall():
+        return finish(tf.nn.conv2d(maps, kernel, strides, padding.upper()))
+    volumes = tf.nn.conv3d(maps[:, None], kernel[None], (1, 1, *strides, 1), padding.upper())
+    return tf.squeeze(finish(volumes), 1)
+
+
 def gradient_would_stall(maps: tf.Tensor, layer: keras.layers.Conv2D) -> bool:
     sides = zip(maps.shape[1:3], layer.kernel_size, strict=True)
     is_small = any(side is not None and side < kernel for side, kernel in sides)

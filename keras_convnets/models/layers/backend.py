@@ -1,5 +1,6 @@
 """What all our layers need to know about Keras' back end."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -14,6 +15,7 @@ else:
 
 Tensor = Any  # a symbolic or back-end tensor
 Shape = tuple[int | None, ...]
+Convolve = Callable[..., Tensor]  # as `ops.conv`; the runtime may pass a quicker one
 
 register = keras.saving.register_keras_serializable(package="keras_convnets")
 

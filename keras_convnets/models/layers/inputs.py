@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_convnets.core.specs import ImageSpec
-from keras_convnets.models.layers.backend import Shape, Tensor, register
+from keras_convnets.models.layers.backend import Convolve, Shape, Tensor, register
 
 
 @register
@@ -19,11 +19,11 @@ class Preprocessing(keras.layers.Layer):
         super().__init__(**{**kwargs, "autocast": False})
         self.spec = spec if isinstance(spec, ImageSpec) else ImageSpec.from_config(spec)
 
-    def call(self, pixels: Tensor) -> Tensor:
+    def call(self, pixels: Tensor, convolve: Convolve = ops.conv) -> Tensor:
         x = ops.cast(pixels, "float32")
         if self.spec.bgr:
             # A convolution, because every export format can quantise one.
-            x = ops.conv(x, ops.array(np.eye(3, dtype="float32")[None, None, ::-1].copy()))
+            x = convolve(x, ops.array(np.eye(3, dtype="float32")[None, None, ::-1].copy()))
         x = ops.subtract(x, np.array(self.spec.mean, "float32"))
         return ops.cast(ops.multiply(x, 1 / np.array(self.spec.std, "float32")), self.compute_dtype)
 

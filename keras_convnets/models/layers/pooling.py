@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_convnets.models.layers.backend import Shape, Tensor, register
+from keras_convnets.models.layers.backend import Convolve, Shape, Tensor, register
 
 _EPSILON = 1e-6  # keeps a square root's gradient finite at zero
 _ROOT_EPSILON = _EPSILON**0.5  # unlike `_EPSILON`, a normal number in float16
@@ -105,8 +105,8 @@ class CovariancePool(StagePool):
         shape = input_shape[-1], self.rank
         self.projection = self.add_weight(shape, "identity", trainable=False, name="projection")
 
-    def call(self, x: Tensor) -> Tensor:
-        x = ops.conv(ops.sqrt(x + _EPSILON), self.projection[None, None])
+    def call(self, x: Tensor, convolve: Convolve = ops.conv) -> Tensor:
+        x = convolve(ops.sqrt(x + _EPSILON), self.projection[None, None])
         x = x - ops.mean(x, (1, 2), keepdims=True)
         # x / sqrt(trace + epsilon), by way of the largest value, since the trace would overflow.
         peak = ops.max(ops.abs(x), (1, 2, 3), keepdims=True)
