@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -55,64 +55,75 @@ class FeatureStore:
         return rows
 
 
-def fill_store(
-    store: FeatureStore,
-    items: Sequence[ImageView],
-    make_forward: Callable[[list[str]], Forward],
-    pixels: PixelCache,
-    cache: EmbeddingCache,
-    replicas: Replicas,
-) -> None:
-    """Take each view from this worker's cache, or from another worker's, or else embed it.
+class Embedder:
+    """Fills a store: from this worker's cache, or from another worker's, or else by the network.
 
     `make_forward` gives the function for some layers' output. It is called only if needed.
     """
 
-    def key(block: str, item: ImageView) -> str:
-        image = item.image
+    def __init__(
+        self,
+        store: FeatureStore,
+        make_forward: Callable[[list[str]], Forward],
+        pixels: PixelCache,
+        cache: EmbeddingCache,
+        replicas: Replicas,
+    ) -> None:
+        self.store, self._make_forward = store, make_forward
+        self._pixels, self._cache, self._replicas = pixels, cache, replicas
+
+    def add(self, items: Sequence[ImageView], what: str = "views") -> None:
+        is_cached = np.array([self._load(item) for item in items], np.int32)
+        holders = self._replicas.gather(is_cached)  # (replicas, items)
+        uneven = np.flatnonzero(holders.min(0) < holders.max(0)).tolist()
+        for rows in chunks(uneven, _SHARED_AT_ONCE):
+            self._share([items[row] for row in rows], is_cached[rows], holders[:, rows].argmax(0))
+        missing = [items[row] for row in np.flatnonzero(holders.max(0) == 0).tolist()]
+        note(f"Embedding {len(missing):,} {what}; {len(items) - len(missing):,} were in the cache.")
+        if missing:
+            self._compute(missing)
+
+    def _key(self, block: str, item: ImageView) -> str:
+        image, store = item.image, self.store
         # An array's digest is of its bytes alone, which other shapes and types may share.
         looks = f"{image.size} {image.thumbnail.hex()}" if image.example.fetch else ""
         return f"{store.blocks[block].layers} {store.plan.name(image.digest, item.view)} {looks}"
 
-    def load(item: ImageView) -> bool:
-        arrays = {n: cache.get(key(n, item), b.shape, b.dtype) for n, b in store.blocks.items()}
-        cached = {name: array for name, array in arrays.items() if array is not None}
-        for name, array in cached.items():
-            store.add(name, item, array)
-        return len(cached) == len(arrays)
+    def _load(self, item: ImageView) -> bool:
+        for name, block in self.store.blocks.items():
+            if (array := self._cache.get(self._key(name, item), block.shape, block.dtype)) is None:
+                return False
+            self.store.add(name, item, array)
+        return True
 
-    def keep(block: str, part: Sequence[ImageView], arrays: np.ndarray) -> None:
-        for item, array in zip(part, arrays.astype(store.blocks[block].dtype), strict=True):
-            store.add(block, item, array)
-            cache.put(key(block, item), array)
+    def _keep(self, block: str, items: Sequence[ImageView], arrays: np.ndarray) -> None:
+        for item, array in zip(items, arrays.astype(self.store.blocks[block].dtype), strict=True):
+            self.store.add(block, item, array)
+            self._cache.put(self._key(block, item), array)
 
-    is_cached = np.array([load(item) for item in items], np.int32)
-    holders = replicas.gather(is_cached)  # (replicas, items)
-    for rows in chunks(np.flatnonzero(holders.min(0) < holders.max(0)).tolist(), _SHARED_AT_ONCE):
-        for name, block in store.blocks.items():
-            blank = np.zeros(block.shape, np.float32)
-            own = [store.get(name, items[row]) if is_cached[row] else blank for row in rows]
-            offered = replicas.gather(np.array(own, np.float32))
-            keep(
-                name,
-                [items[row] for row in rows],
-                offered[holders[:, rows].argmax(0), range(len(rows))],
-            )
+    def _share(self, items: list[ImageView], is_cached: np.ndarray, holders: np.ndarray) -> None:
+        """Give every worker these views, each from the replica in `holders`."""
+        for name, block in self.store.blocks.items():
+            own = np.zeros((len(items), *block.shape), np.float32)
+            for row in np.flatnonzero(is_cached):
+                own[row] = self.store.get(name, items[row])
+            self._keep(name, items, self._replicas.gather(own)[holders, range(len(items))])
 
-    missing = [items[row] for row in np.flatnonzero(holders.max(0) == 0).tolist()]
-    note(f"Embedding {len(missing):,} views; {len(items) - len(missing):,} were in the cache.")
-    if not missing:
-        return
-    # An image's views follow each other, so it is decoded once.
-    decoded = lru_cache(2 * replicas.input_threads)(pixels.decoded)
+    @cached_property
+    def _forward(self) -> Forward:
+        blocks = self.store.blocks.values()
+        return self._make_forward([layer for block in blocks for layer in block.layers])
 
-    def view_of(index: int) -> np.ndarray:
-        image, view = missing[index]
-        return store.plan.pixels(image.digest, view, *decoded(image))
+    def _compute(self, items: list[ImageView]) -> None:
+        replicas, size = self._replicas, FROZEN_BATCH * self._replicas.count
+        # An image's views follow each other, so it is decoded once.
+        decoded = lru_cache(2 * replicas.input_threads)(self._pixels.decoded)
 
-    forward = make_forward([layer for block in store.blocks.values() for layer in block.layers])
-    size = FROZEN_BATCH * replicas.count
-    batches = outputs_in_order(forward, view_of, len(missing), size, replicas, "Embedding")
-    for batch, part in zip(batches, chunks(missing, size), strict=True):
-        for name, block in store.blocks.items():
-            keep(name, part, np.concatenate([batch[layer] for layer in block.layers], -1))
+        def view_of(index: int) -> np.ndarray:
+            image, view = items[index]
+            return self.store.plan.pixels(image.digest, view, *decoded(image))
+
+        batches = outputs_in_order(self._forward, view_of, len(items), size, replicas, "Embedding")
+        for batch, part in zip(batches, chunks(items, size), strict=True):
+            for name, block in self.store.blocks.items():
+                self._keep(name, part, np.concatenate([batch[x] for x in block.layers], -1))

@@ -12,11 +12,12 @@ import numpy as np
 from keras_convnets.core.architectures import OUTPUT_LAYER
 from keras_convnets.core.outputs import NoveltyDetector, to_probabilities
 from keras_convnets.data.classes import class_counts
+from keras_convnets.data.images.image_set import PixelCache
 from keras_convnets.data.splits import Role, Split
 from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.features import blocks
 from keras_convnets.features.cache import EmbeddingCache
-from keras_convnets.features.embedding import FeatureStore, ImageView, fill_store
+from keras_convnets.features.embedding import Embedder, FeatureStore, ImageView
 from keras_convnets.features.scaled import ScaledFeatures
 from keras_convnets.features.views import CHANGES, ViewPlan, first_views
 from keras_convnets.heads import ridge
@@ -35,25 +36,27 @@ class Solution(NamedTuple):
     fit: HeadFit
 
 
-def embed(data: TrainingSet, network: Network, validation: bool = True) -> ScaledFeatures:
-    """The features of the training images' views. Their store has the `validation` images too."""
+def embedder_for(network: Network, pixels: PixelCache) -> Embedder:
+    """For the blocks that the network's head reads, and that its fine-tuning starts from."""
     model, recipe = network.inference_model, network.recipe
     changes = [key for key in CHANGES if getattr(recipe, key)]
     wanted = blocks.pooled_blocks(model, network.architecture)
-    if network.train_model_inputs:
-        wanted[blocks.MAPS] = blocks.map_block(
-            model, network.train_model_inputs[0], recipe.precision
-        )
+    for layer in network.train_model_inputs[:1]:
+        wanted[blocks.MAPS] = blocks.map_block(model, layer, recipe.precision)
     plan = ViewPlan(first_views(int(recipe.views), changes), recipe.distortions, recipe.seed)
-    items = [
-        ImageView(image, view) for image in data.train.images for view in range(len(plan.views))
-    ]
-    items += [ImageView(image, 0) for image in data.validation.images if validation]
     store = FeatureStore(wanted, plan, recipe.feature_memory_gb)
-    source = network.fingerprint, data.spec, recipe.precision
+    source = network.fingerprint, pixels.framing.spec, recipe.precision
     cache = EmbeddingCache(recipe.embedding_cache_gb, repr(source))
-    fill_store(store, items, network.frozen_forward, data.train.cache, cache, network.replicas)
-    return ScaledFeatures.fit(store, data.train.images)
+    return Embedder(store, network.frozen_forward, pixels, cache, network.replicas)
+
+
+def embed(data: TrainingSet, network: Network, validation: bool = True) -> ScaledFeatures:
+    """The features of the training images' views. Their store has the `validation` images too."""
+    embedder = embedder_for(network, data.train.cache)
+    views = range(len(embedder.store.plan.views))
+    items = [ImageView(image, view) for image in data.train.images for view in views]
+    embedder.add(items + [ImageView(image, 0) for image in data.validation.images if validation])
+    return ScaledFeatures.fit(embedder.store, data.train.images)
 
 
 def solve(
