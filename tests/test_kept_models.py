@@ -16,7 +16,9 @@ IMAGE = patterns(1, 32)
 
 def test_threads_and_later_calls_share_one_opening(run, tmp_path, monkeypatch):
     folder, opened, load = shutil.copytree(run, tmp_path / "run"), [], keras.saving.load_model
-    monkeypatch.setattr(keras.saving, "load_model", lambda *a, **k: opened.append(a) or load(*a, **k))
+    monkeypatch.setattr(
+        keras.saving, "load_model", lambda *a, **k: opened.append(a) or load(*a, **k)
+    )
     with ThreadPoolExecutor(6) as threads:
         answers = list(threads.map(lambda _: kc.predict(str(folder), IMAGE), range(12)))
     assert len(opened) == 1 and all(answer == answers[0] for answer in answers)
