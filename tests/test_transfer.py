@@ -12,11 +12,15 @@ from PIL import Image
 
 import keras_convnets as kc
 from keras_convnets.data.images.geometry import shape_for
+from keras_convnets.data.images.image_set import PixelCache
+from keras_convnets.data.images.survey import Checked
 from keras_convnets.features.cache import EmbeddingCache
 from keras_convnets.features.views import ViewPlan
 from keras_convnets.heads import ridge
 from keras_convnets.inference.protocols import PROTOCOLS
 from keras_convnets.models.description import image_spec
+from keras_convnets.recipes.loading import load_recipe
+from keras_convnets.training.framing import framing_for
 from tests.support import (
     TINY,
     answers,
@@ -94,9 +98,32 @@ def test_the_reported_score_is_the_saved_models(shapes, transfer, tmp_path):
 def test_mirroring_is_dropped_where_it_changes_the_class(transfer, tmp_path, capsys):
     rng = np.random.default_rng(0)
     left_or_right = np.stack([shape_image(n % 2, rng, (32, 32)).swapaxes(0, 1) for n in range(60)])
-    kc.train((left_or_right, np.arange(60) % 2), tmp_path, recipe="linear-probe", **transfer)
+    data = left_or_right, np.arange(60) % 2
+    kc.train(data, tmp_path, recipe="linear-probe", views=4, **transfer)
     (line,) = (line for line in capsys.readouterr().err.splitlines() if line.startswith("Solved"))
-    assert "flip" not in line
+    assert "flip" not in line and "turn" in line
+
+
+@pytest.mark.parametrize(
+    ("settings", "side", "images", "expected"),
+    [
+        ({}, 240, 300, (352, 3)),
+        ({}, 240, 3000, (352, 1)),
+        ({}, 240, 3300, (224, 1)),
+        ({}, 100, 300, (224, 4)),
+        ({"image_size": 160}, 240, 300, (160, 4)),
+        ({"model": "vgg16"}, 240, 300, (224, 2)),
+        ({"base": "mobile"}, 240, 300, (224, 4)),
+        ({"base": "linear-probe"}, 240, 300, (224, 2)),
+    ],
+)
+def test_googlenet_spends_its_arithmetic_on_pixels_first(settings, side, images, expected):
+    settings = {"model": "googlenet", **settings}
+    recipe = load_recipe(settings.pop("base", None), settings)
+    pixels = PixelCache(framing_for(recipe, images), 0)
+    pixels.settle([Checked(None, 0, b"", (side, side), None)], [])
+    sized = recipe.sized_for(images, pixels.framing.spec.crop)
+    assert (sized.image_size, sized.views) == ((expected[0],) * 2, expected[1])
 
 
 def faint_shapes(count, seed):

@@ -15,7 +15,7 @@ COVARIANCES, EARLY_STAGES, LAST_STAGE = "covariances", "early stages", "last sta
 MAPS = "maps"  # what fine-tuning starts from
 
 # Each statistic's share of an embedding's squared length, spread evenly over its layers.
-_MEAN_SHARE, _MAX_SHARE, _COVARIANCE_SHARE = 0.4, 0.2, 0.4
+_MEAN_SHARE, _MAX_SHARE, _COVARIANCE_SHARE = 0.28, 0.14, 0.58
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The fixed few views of an image that are embedded: as it is, mirrored, zoomed and turned."""
+"""The fixed few views of an image that are embedded: as it is, turned, zoomed and mirrored."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from keras_convnets.data.images.augmentation import Distortions
 View = frozenset[str]  # the recipe keys of the changes that make it
 
 CHANGES = ("flip", "zoom", "turn")
-_VIEWS = ("", "flip", "zoom", "turn", "zoom flip", "turn flip", "zoom turn", "zoom turn flip")
+# The most useful first. These networks learned from mirror images, so those tell them the least.
+_VIEWS = ("", "turn", "zoom", "flip", "zoom flip", "turn flip", "zoom turn", "zoom turn flip")
 
 
 def first_views(count: int, changes: Collection[str]) -> list[View]:

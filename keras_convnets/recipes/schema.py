@@ -25,7 +25,11 @@ _MIN_EPOCHS = 2
 _IMAGES_FOR_TWO_STAGES, _IMAGES_FOR_ALL_STAGES = 10_000, 50_000
 # Up to how many images `views = "auto"` takes a second, a third and a fourth view. Each gains
 # about a third of a point and costs a pass, which is far dearer through VGG.
-_MAX_IMAGES_FOR_MORE_VIEWS = {"googlenet": (3200, 2100, 1600), "vgg": (1200, 260, 200)}
+_MAX_IMAGES_FOR_MORE_VIEWS = {"googlenet": [3200, 2100, 1600], "vgg": [1200, 260, 200]}
+# GoogLeNet gains more from pixels than from views, so `image_size = "auto"` spends the same
+# arithmetic on this side first, up to so many images. VGG gains more from views.
+_LARGER_SIDE, _MAX_IMAGES_FOR_LARGER_SIDE = 352, 3200
+_MAX_IMAGES_FOR_MORE_LARGER_VIEWS = [1300, 850]
 
 
 class Affects(Enum):
@@ -85,13 +89,16 @@ class Recipe(BaseModel):
     weights: Annotated[str, FROZEN] = NO_WEIGHTS
     init_from: Annotated[str | None, FROZEN] = None
     width: Annotated[float, Field(gt=0, le=8), FROZEN] = 1.0
-    image_size: Annotated[Side | tuple[Side, Side], BeforeValidator(_as_size), DATA] = 224
+    image_size: Annotated[
+        Side | tuple[Side, Side] | Literal["auto"], BeforeValidator(_as_size), DATA
+    ] = 224
     head: Annotated[Literal["dense", "fc1", "pooled", "stages"], FROZEN] = "dense"
     aux_heads: Annotated[bool, FROZEN] = True
     dropout: Annotated[Fraction | None, LEARNING] = None
     freeze: Annotated[Literal["none", "shallow", "early", "backbone", "auto"], FROZEN] = "none"
     views: Annotated[Count | Literal["auto"], FROZEN] = 1
     penalty: Annotated[Positive | None, LEARNING] = None
+    teacher: Annotated[Literal["dinov2-small", "none"], LEARNING] = "dinov2-small"
     max_mb: Annotated[Positive | None, FROZEN] = None
     max_work: Annotated[Share, FROZEN] = 0.5
     size_budget: Annotated[Amount, FROZEN] = 0.1
@@ -188,8 +195,14 @@ class Recipe(BaseModel):
     @property
     def input_size(self) -> tuple[int, int]:
         """(height, width), before the data's proportions have had their say."""
-        size = self.image_size
+        size = PAPER_CROP if self.image_size == "auto" else self.image_size
         return size if isinstance(size, tuple) else (size, size)
+
+    def larger_side(self, images: int) -> int | None:
+        """What `image_size = "auto"` comes to for so many images, if they have the detail."""
+        suits = self.solves_head and ARCHITECTURES[self.model].family == "googlenet"
+        is_free = self.image_size == "auto" and self.crop == "whole" and not self.max_mb
+        return _LARGER_SIDE if suits and is_free and images <= _MAX_IMAGES_FOR_LARGER_SIDE else None
 
     @property
     def distortions(self) -> Distortions:
@@ -231,6 +244,8 @@ class Recipe(BaseModel):
                 sized["freeze"] = "none"
         if self.views == "auto":
             limits = _MAX_IMAGES_FOR_MORE_VIEWS[ARCHITECTURES[self.model].family]
+            if self.image_size == "auto" and shape and math.prod(shape) > 2 * PAPER_CROP**2:
+                limits = _MAX_IMAGES_FOR_MORE_LARGER_VIEWS
             views = 1 + sum(images <= limit for limit in limits)
             sized["views"] = views if self.takes_steps else min(views, 2)
         return self.model_copy(update=sized)
@@ -254,6 +269,8 @@ def validate(values: dict[str, Any]) -> Recipe:
     require_known_keys(values)
     if values.get("weights") in (None, "None"):
         values["weights"] = NO_WEIGHTS
+    if values.get("teacher", "") in (None, "None"):
+        values["teacher"] = "none"
     for key in ("weights", "init_from"):
         if value := values.get(key):
             if re.search("[\b\t\n\f\r]", str(value)):  # TOML read a Windows path's \t as a tab

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from keras_convnets.core.errors import UserError
-from keras_convnets.data.examples import DataSet
+from keras_convnets.data.examples import TRAIN, DataSet
 from keras_convnets.data.images.image_set import Framing
 from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.models.parts import default_spec
@@ -18,16 +18,18 @@ def frame(
     dataset: DataSet, recipe: Recipe, class_order: Sequence[str] | None = None
 ) -> tuple[TrainingSet, Recipe]:
     """The images, and the recipe with its `image_size`, `views`, `freeze` and `epochs` settled."""
-    data = TrainingSet(dataset, _framing(recipe), recipe.cache_gb, recipe.group, class_order)
+    framing = framing_for(recipe, len(dataset.splits.get(TRAIN, ())))
+    data = TrainingSet(dataset, framing, recipe.cache_gb, recipe.group, class_order)
     return data, recipe.sized_for(len(data.train), data.spec.crop)
 
 
-def _framing(recipe: Recipe) -> Framing:
+def framing_for(recipe: Recipe, images: int) -> Framing:
     size = recipe.input_size
     spec, side = default_spec(*size), min(size)
     if recipe.crop == "whole":
         spec = replace(spec, resize=side, protocol="whole")
-        return Framing(spec, free_shape=isinstance(recipe.image_size, int))
+        is_free = not isinstance(recipe.image_size, tuple)
+        return Framing(spec, free_shape=is_free, larger_side=recipe.larger_side(images))
     if recipe.crop == "shift":
         return Framing(replace(spec, resize=side))
     if recipe.crop == "inception":

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import fmean
+from statistics import fmean, median
 
 import numpy as np
 from PIL import Image
@@ -32,6 +32,7 @@ class Framing:
 
     spec: ImageSpec
     free_shape: bool = False  # whether the images' proportions are yet to choose the input's
+    larger_side: int | None = None  # replaces the spec's, unless the images are smaller than that
     patch_side: int | None = None  # random patches are cut from a copy with this short side
 
 
@@ -61,7 +62,8 @@ class PixelCache:
         spec = replace(self.framing.spec, white_level=white_level([*train, *validation]))
         if self.framing.free_shape:
             aspect = math.exp(fmean(math.log(image.size[0] / image.size[1]) for image in train))
-            shape = shape_for(aspect, spec.crop[0])
+            side, area = spec.crop[0], median(math.prod(image.size) for image in train)
+            shape = shape_for(aspect, (area >= side**2 and self.framing.larger_side) or side)
             spec = replace(spec, crop=shape, resize=min(shape))
         self.framing = replace(self.framing, spec=spec, free_shape=False)
 
