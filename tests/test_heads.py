@@ -43,7 +43,7 @@ def test_both_solvers_equal_scikit_learn_refitted_for_each_fold(solver):
     x, y = rng.normal(1, size=(3, 30, 12)).astype("f"), rng.normal(2, size=(30, 2)).astype("f")
     folds = np.arange(30) % 4
     holdouts = [folds < 0, np.arange(30) < 7] if solver is ridge.KernelRidge else [folds < 0]
-    ours = solver(x, y, folds)
+    ours = solver(x, lambda _: y, folds)
     (by_holdout,) = ours.out_of_fold((0, 2), [0.5], holdouts)
     for scores, holdout in zip(by_holdout, holdouts, strict=True):
         for held in (folds == fold for fold in range(4)):

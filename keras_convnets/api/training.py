@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_convnets.core.errors import UserError
 from keras_convnets.core.files import PathLike
 from keras_convnets.data.examples import LabelHint
-from keras_convnets.data.sources.opening import Data, announced, open_data
+from keras_convnets.data.sources.opening import Data, announced, open_data, unlabelled_in
 from keras_convnets.data.sources.tables.columns import ColumnsLike
 from keras_convnets.models.model_files import read_keras_model
 from keras_convnets.recipes.loading import load_recipe
@@ -34,6 +34,7 @@ def train(
     *,
     recipe: PathLike | None = None,
     validation: Data | None = None,
+    unlabelled: PathLike | None = None,
     images: PathLike | None = None,
     columns: ColumnsLike | None = None,
     devices: int | None = None,
@@ -51,6 +52,7 @@ def train(
             recipe of the run that is being resumed.
         validation: Data of any of those kinds to report the score on. By default `data`'s own
             validation split, or else training images that the scoring model did not learn from.
+        unlabelled: A folder of further images to learn from. Those that `data` labels are skipped.
         images: The folder of a table's images.
         columns: The roles of a table's columns, such as "label:dx,group:lesion_id".
         devices: How many GPUs to use, or without any, how many CPU replicas.
@@ -65,6 +67,14 @@ def train(
     require_even_batches(chosen, replicas.count)
     hint, remembered = LabelHint(chosen.multi_label), folder.progress.get("columns")
     dataset = announced(open_data(data, validation, images, hint, columns, remembered))
+    if unlabelled is not None:
+        if not chosen.solves_head:
+            raise UserError(
+                "Unlabelled images need pretrained weights, and the recipe transfer, linear-probe "
+                "or mobile."
+            )
+        dataset.pool = unlabelled_in(unlabelled, dataset)
+        dataset.folders.append(Path(unlabelled).expanduser().resolve())
     require_outside(folder.path, dataset)
     with _explained_failures(replicas), ExitStack() as stack:
         replicas.on_chief(lambda: stack.enter_context(folder.locked()))

@@ -43,7 +43,7 @@ def sketch(features: np.ndarray) -> np.ndarray:
     signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), features.shape[1])
     width = min(len(signs), _SKETCH_WIDTH)
     padded = np.pad(features * signs, [(0, 0), (0, -len(signs) % width)])
-    return padded.reshape(len(features), -1, width).sum(1)
+    return padded.reshape(len(features), padded.shape[1] // width, width).sum(1)
 
 
 def find_shots(embeddings: np.ndarray, targets: Targets, known: np.ndarray) -> Shots:
@@ -77,15 +77,20 @@ def find_shots(embeddings: np.ndarray, targets: Targets, known: np.ndarray) -> S
     return Shots(copies, pairs_sharing(bursts))
 
 
-def _whitened(vectors: np.ndarray) -> np.ndarray:
-    """Unit rows in which each direction counts the less, the more rows share it."""
-    vectors = unit_rows(vectors - vectors.mean(0))
+def whiten(vectors: np.ndarray, penalty: float) -> np.ndarray:
+    """Rows in which each direction counts the less, the more rows share it. It may overwrite.
+
+    Their products are the hat matrix of a ridge regression with this penalty.
+    """
     if len(vectors) < vectors.shape[1]:  # the same cosines in fewer columns
         vectors = linalg.qr(vectors.T, mode="r")[0][: len(vectors)].T
-    scatter = vectors.T @ vectors + np.eye(vectors.shape[1], dtype=np.float32)
+    scatter = vectors.T @ vectors + penalty * np.eye(vectors.shape[1], dtype=np.float32)
     factor = linalg.cholesky(scatter, lower=True, check_finite=False)
-    whitened = linalg.solve_triangular(factor, vectors.T, lower=True, overwrite_b=True).T
-    return unit_rows(whitened, min_length=1e-6)
+    return linalg.solve_triangular(factor, vectors.T, lower=True, overwrite_b=True).T
+
+
+def _whitened(vectors: np.ndarray) -> np.ndarray:
+    return unit_rows(whiten(unit_rows(vectors - vectors.mean(0)), 1.0), min_length=1e-6)
 
 
 def _unclustered_like(vectors: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from pathlib import Path
 from keras_convnets.data.images.decoding import ImageLike
 
 TFDS_PREFIX = "tfds:"
+NONE_OF_THESE = "_none_of_these"  # in a table, the label of an image that is of no class
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 SPLIT_NAMES = {
     "train": TRAIN,
@@ -67,6 +68,8 @@ class DataSet:
     bare_numbers: bool = False  # whether the labels are numbers, which may be names or positions
     images_folder: str | None = None  # where a table's images were said to be
     unlabelled: list[Example] = field(default_factory=list)  # in no split, and without labels
+    foreign: list[Example] = field(default_factory=list)  # marked as none of the classes
+    pool: list[Example] = field(default_factory=list)  # unlabelled, and to be learned from
     reading: list[str] = field(default_factory=list)  # sentences that say how it was read
     roles: dict[str, list[str]] = field(default_factory=dict)  # a table's headings, by role
     columns: dict[str, list[str]] = field(default_factory=dict)  # what was stated, to remember

@@ -27,6 +27,8 @@ class Split:
     folds: np.ndarray  # for a solved head; otherwise all 0
     # The digests of all the images that the starting weights had learned from.
     inherited: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    # And of the unlabelled images that the head learned from.
+    pool: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
     @property
     def fold_count(self) -> int:

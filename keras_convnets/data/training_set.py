@@ -31,7 +31,7 @@ from keras_convnets.data.images.survey import (
 
 
 class TrainingSet:
-    """The training split, and the user's validation split if there is one."""
+    """The training split, with the user's validation split and unlabelled images, if any."""
 
     def __init__(
         self,
@@ -60,6 +60,9 @@ class TrainingSet:
         self._cache.settle(train, validation)
         self.classes = _classes(dataset, train, class_order)
         self.train, self.validation = self._ordered(train), self._ordered(validation)
+        others = len(listed) + len(given)
+        self.foreign = self._unlabelled(dataset.foreign if dataset.pool else [], others, [])
+        self.pool = self._unlabelled(dataset.pool, others + len(dataset.foreign), self.foreign)
         self._group_pattern = group_pattern
         self._groups = stated_groups(self.train.examples, group_pattern)
         self._require_groups_apart(stated_groups(self.validation.examples, group_pattern))
@@ -80,6 +83,16 @@ class TrainingSet:
         if not first_position:
             return usable
         return [replace(image, position=first_position + image.position) for image in usable]
+
+    def _unlabelled(
+        self, examples: list[Example], first_position: int, known: list[Checked]
+    ) -> list[Checked]:
+        """In the order of their contents, each once, and without any that has a label."""
+        usable, problems = survey(examples) if examples else ([], [])
+        announce(problems)
+        taken = {image.digest for image in (*self.train.images, *self.validation.images, *known)}
+        new = {image.digest: image for image in reversed(usable) if image.digest not in taken}
+        return [replace(x, position=first_position + x.position) for _, x in sorted(new.items())]
 
     def _ordered(self, images: list[Checked]) -> ImageSet:
         """By class and content: an order that renaming or moving files does not change."""
@@ -109,6 +122,9 @@ class TrainingSet:
         if any(self._groups):
             links = certain_links(self.train.digests, self._groups)
             identity["groups"] = hashlib.sha256(links.astype("<i8").tobytes()).hexdigest()[:16]
+        if self.pool:
+            digest = hashlib.sha256(b"".join(image.digest for image in self.pool + self.foreign))
+            identity["unlabelled images"] = f"{len(self.pool)} ({digest.hexdigest()[:16]})"
         return identity
 
 

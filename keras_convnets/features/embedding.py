@@ -12,7 +12,7 @@ from keras_convnets.core.console import note
 from keras_convnets.core.parallel import chunks
 from keras_convnets.data.images.image_set import PixelCache
 from keras_convnets.data.images.survey import Checked
-from keras_convnets.features.blocks import Block
+from keras_convnets.features.blocks import MAPS, Block
 from keras_convnets.features.cache import EmbeddingCache
 from keras_convnets.features.views import ViewPlan
 from keras_convnets.runtime.batching import FROZEN_BATCH, Forward, outputs_in_order
@@ -72,16 +72,23 @@ class Embedder:
         self.store, self._make_forward = store, make_forward
         self._pixels, self._cache, self._replicas = pixels, cache, replicas
 
-    def add(self, items: Sequence[ImageView], what: str = "views") -> None:
-        is_cached = np.array([self._load(item) for item in items], np.int32)
+    def add(
+        self, items: Sequence[ImageView], what: str | None = "views", maps: bool = True
+    ) -> None:
+        """`what` names the items in a note. Without `maps`, only the pooled blocks are stored."""
+        blocks = {name: x for name, x in self.store.blocks.items() if maps or name != MAPS}
+        is_cached = np.array([self._load(item, blocks) for item in items], np.int32)
         holders = self._replicas.gather(is_cached)  # (replicas, items)
         uneven = np.flatnonzero(holders.min(0) < holders.max(0)).tolist()
         for rows in chunks(uneven, _SHARED_AT_ONCE):
-            self._share([items[row] for row in rows], is_cached[rows], holders[:, rows].argmax(0))
+            shared = [items[row] for row in rows]
+            self._share(shared, blocks, is_cached[rows], holders[:, rows].argmax(0))
         missing = [items[row] for row in np.flatnonzero(holders.max(0) == 0).tolist()]
-        note(f"Embedding {len(missing):,} {what}; {len(items) - len(missing):,} were in the cache.")
+        if what:
+            cached = len(items) - len(missing)
+            note(f"Embedding {len(missing):,} {what}; {cached:,} were in the cache.")
         if missing:
-            self._compute(missing)
+            self._compute(missing, blocks)
 
     def _key(self, block: str, item: ImageView) -> str:
         image, store = item.image, self.store
@@ -89,8 +96,8 @@ class Embedder:
         looks = f"{image.size} {image.thumbnail.hex()}" if image.example.fetch else ""
         return f"{store.blocks[block].layers} {store.plan.name(image.digest, item.view)} {looks}"
 
-    def _load(self, item: ImageView) -> bool:
-        for name, block in self.store.blocks.items():
+    def _load(self, item: ImageView, blocks: dict[str, Block]) -> bool:
+        for name, block in blocks.items():
             if (array := self._cache.get(self._key(name, item), block.shape, block.dtype)) is None:
                 return False
             self.store.add(name, item, array)
@@ -101,9 +108,15 @@ class Embedder:
             self.store.add(block, item, array)
             self._cache.put(self._key(block, item), array)
 
-    def _share(self, items: list[ImageView], is_cached: np.ndarray, holders: np.ndarray) -> None:
+    def _share(
+        self,
+        items: list[ImageView],
+        blocks: dict[str, Block],
+        is_cached: np.ndarray,
+        holders: np.ndarray,
+    ) -> None:
         """Give every worker these views, each from the replica in `holders`."""
-        for name, block in self.store.blocks.items():
+        for name, block in blocks.items():
             own = np.zeros((len(items), *block.shape), np.float32)
             for row in np.flatnonzero(is_cached):
                 own[row] = self.store.get(name, items[row])
@@ -114,7 +127,7 @@ class Embedder:
         blocks = self.store.blocks.values()
         return self._make_forward([layer for block in blocks for layer in block.layers])
 
-    def _compute(self, items: list[ImageView]) -> None:
+    def _compute(self, items: list[ImageView], blocks: dict[str, Block]) -> None:
         replicas, size = self._replicas, FROZEN_BATCH * self._replicas.count
         # An image's views follow each other, so it is decoded once.
         decoded = lru_cache(2 * replicas.input_threads)(self._pixels.decoded)
@@ -125,5 +138,5 @@ class Embedder:
 
         batches = outputs_in_order(self._forward, view_of, len(items), size, replicas, "Embedding")
         for batch, part in zip(batches, chunks(items, size), strict=True):
-            for name, block in self.store.blocks.items():
+            for name, block in blocks.items():
                 self._keep(name, part, np.concatenate([batch[x] for x in block.layers], -1))

@@ -3,14 +3,18 @@
 Without the intercept, centred features would let the other folds encode a held-out label.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import product
 from typing import Protocol
 
 import numpy as np
 from scipy import linalg
 
 Views = tuple[int, ...]  # the first is 0, the image as it is, which is the one that is scored
+# For targets that were derived from other images' labels: from a mask of the images that are left
+# out, to the (images, classes) targets that the others would have without them.
+TargetsWithout = Callable[[np.ndarray], np.ndarray]
 
 # Past this many images times views, a matrix of features by features is the cheaper one.
 MAX_KERNEL_ROWS = 8000
@@ -38,6 +42,11 @@ def in_chunks(rows: np.ndarray) -> list[np.ndarray]:
     return np.split(rows, range(_CHUNK_ROWS, len(rows), _CHUNK_ROWS))
 
 
+def fold_masks(folds: np.ndarray) -> list[np.ndarray]:
+    """An image with a negative number is in no fold: it is always learned, and never scored."""
+    return [folds == fold for fold in np.unique(folds[folds >= 0])]
+
+
 def _cholesky(matrix: np.ndarray, penalty: float) -> tuple[np.ndarray, bool]:
     """The factor of a symmetric matrix's upper half plus the penalty. It overwrites the matrix."""
     matrix[np.diag_indices_from(matrix)] += max(penalty, _MIN_PENALTY * matrix.trace())
@@ -51,12 +60,12 @@ class KernelRidge:
     changes their fit from Y[s] by exactly -inverse(A[s, s]) (A Y)[s].
     """
 
-    def __init__(self, features: Features, targets: np.ndarray, folds: np.ndarray) -> None:
-        """`targets` are (images, classes) float32, and `folds` are (images,) numbers."""
-        self._targets, self._folds = targets, folds
+    def __init__(self, features: Features, targets: TargetsWithout, folds: np.ndarray) -> None:
+        self._targets_without, self._folds = targets, folds
+        self._targets = targets(np.zeros(len(folds), bool))
         self._features = np.empty(features.shape, np.float32)
         for view, own in enumerate(self._features):
-            for rows in in_chunks(np.arange(len(targets))):
+            for rows in in_chunks(np.arange(len(folds))):
                 own[rows] = features[view, rows]
         self._features = self._features.reshape(-1, features.shape[-1])
         self._kernel = self._features @ self._features.T
@@ -68,7 +77,7 @@ class KernelRidge:
         rows = np.concatenate([view * len(images) + np.flatnonzero(images) for view in views])
         # Each image counts once, however many views it has.
         factor = _cholesky(self._kernel[np.ix_(rows, rows)], penalty * len(views))
-        targets = np.tile(self._targets[images], (len(views), 1))
+        targets = np.tile(self._targets_without(~images)[images], (len(views), 1))
         by_one = linalg.cho_solve(factor, np.ones(len(rows), np.float32), check_finite=False)
         intercept = by_one @ targets / by_one.sum()
         dual = linalg.cho_solve(factor, targets - intercept, check_finite=False)
@@ -106,14 +115,18 @@ class KernelRidge:
                 return np.zeros_like(self._targets)
             if (key := left_out.tobytes()) not in scores_without:
                 rows = np.flatnonzero(np.tile(left_out, len(views)))
+                targets, own_dual = self._targets_without(left_out), dual
+                if not np.array_equal(targets, self._targets):
+                    tiled = np.tile(targets, (len(views), 1))
+                    own_dual = linalg.blas.ssymm(1.0, inverse, tiled, lower=True)
                 block = np.tril(inverse[np.ix_(rows, rows)])
-                change = np.linalg.solve(block + np.tril(block, -1).T, dual[rows])
-                scores_without[key] = self._targets[left_out] - change[: left_out.sum()]
+                change = np.linalg.solve(block + np.tril(block, -1).T, own_dual[rows])
+                scores_without[key] = targets[left_out] - change[: left_out.sum()]
             return scores_without[key]
 
-        results = [np.empty_like(self._targets) for _ in holdouts]
+        results = [np.zeros_like(self._targets) for _ in holdouts]
         for scores, holdout in zip(results, holdouts, strict=True):
-            for held in (self._folds == fold for fold in np.unique(self._folds)):
+            for held in fold_masks(self._folds):
                 scores[held] = scores_of(held | holdout)[held[held | holdout]]
         return results
 
@@ -121,9 +134,10 @@ class KernelRidge:
 class StreamingRidge:
     """`KernelRidge` for any number of rows, read a chunk at a time. Its memory does not grow."""
 
-    def __init__(self, features: Features, targets: np.ndarray, folds: np.ndarray) -> None:
-        self._features, self._targets, self._folds = features, targets, folds
-        self._totals = lru_cache(1)(lambda views: self._sums(views, np.ones(len(targets), bool)))
+    def __init__(self, features: Features, targets: TargetsWithout, folds: np.ndarray) -> None:
+        self._features, self._targets_without, self._folds = features, targets, folds
+        self._targets = targets(np.zeros(len(folds), bool))
+        self._totals = lru_cache(1)(lambda views: self._sums(views, np.ones(len(folds), bool)))
 
     def _sums(self, views: Views, images: np.ndarray) -> list[np.ndarray]:
         """The upper half of X'X, X'Y, and the column sums of X and of Y."""
@@ -143,6 +157,10 @@ class StreamingRidge:
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         pairs = zip(self._totals(views), self._sums(views, ~images), strict=True)
         gram, moments, x_sum, y_sum = (np.subtract(total, part, out=part) for total, part in pairs)
+        changes = self._targets_without(~images) - self._targets
+        for view, rows in product(views, in_chunks(np.flatnonzero(images & changes.any(1)))):
+            moments += self._features[view, rows].T @ changes[rows]
+            y_sum += changes[rows].sum(0)
         count = np.float32(max(1, len(views) * images.sum()))
         linalg.blas.ssyr(-1 / count, x_sum, a=gram.T, lower=1, overwrite_a=1)  # centres it
         moments -= np.outer(x_sum, y_sum / count)
@@ -165,11 +183,18 @@ class StreamingRidge:
 
         With so many rows, a holdout hardly moves the few settings that others' scores decide.
         """
-        scores = [np.empty_like(self._targets) for _ in penalties]
-        for fold in np.unique(self._folds):
-            solutions = self._solutions(views, penalties, self._folds != fold)
-            for rows in in_chunks(np.flatnonzero(self._folds == fold)):
+        scores = [np.zeros_like(self._targets) for _ in penalties]
+        for held in fold_masks(self._folds):
+            solutions = self._solutions(views, penalties, ~held)
+            for rows in in_chunks(np.flatnonzero(held)):
                 x = self._features[0, rows]
                 for own, (weights, intercept) in zip(scores, solutions, strict=True):
                     own[rows] = x @ weights + intercept
         return [[own] * len(holdouts) for own in scores]
+
+
+def solver_for(
+    features: Features, targets: TargetsWithout, folds: np.ndarray
+) -> KernelRidge | StreamingRidge:
+    """The cheaper of the two. `folds` are (images,) numbers."""
+    return (KernelRidge if fits_kernel(features) else StreamingRidge)(features, targets, folds)

@@ -4,7 +4,7 @@ The estimate is nested: a fold is scored by a head whose weights, views, penalty
 temperature all come from the other folds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from keras_convnets.core.outputs import Kind
 from keras_convnets.data.classes import Targets, indicators
 from keras_convnets.heads import calibration, ridge
 
-_PENALTIES = (0.08, 0.012, 0.5)  # beside rows of length 1; the first wins a tie
+_PENALTIES = (0.08, 0.003, 0.5)  # beside rows of length 1; the first wins a tie
 # A kind of view is dropped if it clearly raises the loss, as mirroring does for text.
 _HARM = 0.05
 _STANDARD_ERRORS = 2
@@ -51,6 +51,18 @@ class RidgeHead(NamedTuple):
         return (features @ self.kernel + self.bias) / np.float32(self.settings.temperature)
 
 
+class Pool(NamedTuple):
+    """Unlabelled images, whose rows follow the labelled ones' in the features."""
+
+    mates: np.ndarray  # (unlabelled,) a labelled image that shows the same thing, or -1
+    # From a mask of labelled images to the (unlabelled, classes) targets without their labels.
+    targets_without: Callable[[np.ndarray], np.ndarray]
+
+    def extended(self, values: np.ndarray, otherwise: int) -> np.ndarray:
+        """From the labelled images' values to all: an unlabelled image goes with its mate."""
+        return np.concatenate([values, np.append(values, otherwise)[self.mates]])
+
+
 class HeadFit(NamedTuple):
     head: RidgeHead  # from every image
     without_holdout: RidgeHead
@@ -72,6 +84,7 @@ def fit_ridge_head(
     memorised: np.ndarray | None = None,
     holdout: np.ndarray | None = None,
     nested: bool = True,
+    pool: Pool | None = None,
 ) -> HeadFit:
     """Choose a head's settings on the folds, and solve it on all the images.
 
@@ -83,12 +96,15 @@ def fit_ridge_head(
             from, but neither scored nor chosen on.
         holdout: A mask of images to fit a second head without, for fine-tuning to start from.
         nested: Whether the estimate is needed. If not, it is the out-of-fold logits.
+        pool: Further images to learn from. They are never scored, and the result has no rows
+            for them.
     """
     nothing = np.zeros(len(folds), bool)
-    outer = [folds == fold for fold in np.unique(folds)] if nested else []
+    outer = ridge.fold_masks(folds) if nested else []
     holdouts = [nothing, *outer, *([] if holdout is None else [holdout])]
     memorised = nothing if memorised is None else memorised
-    search = _Search(features, targets, folds, options, memorised, holdouts)
+    pool = pool or Pool(np.empty(0, int), lambda _: np.empty((0, options.classes), bool))
+    search = _Search(features, targets, folds, options, memorised, holdouts, pool)
     settings = search.choose(0)
     out_of_fold = search.logits(settings)
     estimate = out_of_fold.copy()
@@ -110,19 +126,23 @@ class _Search:
         options: HeadOptions,
         memorised: np.ndarray,
         holdouts: list[np.ndarray],
+        pool: Pool,
     ) -> None:
         self._targets, self._folds, self._options = targets, folds, options
-        self._memorised, self._holdouts = memorised, holdouts
+        self._memorised, self._holdouts, self._pool = memorised, holdouts, pool
         self._truth = indicators(targets, options.classes)
         self._penalties = (options.penalty,) if options.penalty else _PENALTIES
-        solver = ridge.KernelRidge if ridge.fits_kernel(features) else ridge.StreamingRidge
-        self._ridge = solver(features, self._truth.astype(np.float32), folds)
+        self._ridge = ridge.solver_for(features, self._targets_without, pool.extended(folds, -1))
         self._scores: dict[tuple[ridge.Views, float], list[np.ndarray]] = {}
+
+    def _targets_without(self, left_out: np.ndarray) -> np.ndarray:
+        guessed = self._pool.targets_without(left_out[: len(self._truth)])
+        return np.vstack([self._truth, guessed], dtype=np.float32)
 
     def scored(self, holdout: int) -> np.ndarray:
         """A mask of the new images whose class is still there when their fold is left out."""
         kept, scored = ~self._holdouts[holdout], np.zeros(len(self._folds), bool)
-        for held in (self._folds == fold for fold in np.unique(self._folds)):
+        for held in ridge.fold_masks(self._folds):
             known = self._truth[kept & ~held].any(0)
             scored[held] = known[self._targets[held]] if self._targets.ndim == 1 else known.any()
         return scored & kept & ~self._memorised
@@ -131,8 +151,10 @@ class _Search:
         self, views: ridge.Views, penalties: Sequence[float]
     ) -> list[list[np.ndarray]]:
         if new := [penalty for penalty in penalties if (views, penalty) not in self._scores]:
-            solved = self._ridge.out_of_fold(views, new, self._holdouts)
-            self._scores |= {(views, p): scores for p, scores in zip(new, solved, strict=True)}
+            holdouts = [self._pool.extended(holdout, False) for holdout in self._holdouts]
+            solved = self._ridge.out_of_fold(views, new, holdouts)
+            for penalty, scores in zip(new, solved, strict=True):
+                self._scores[views, penalty] = [own[: len(self._truth)] for own in scores]
         return [self._scores[views, penalty] for penalty in penalties]
 
     def choose(self, holdout: int) -> Settings:
@@ -178,6 +200,7 @@ class _Search:
         return (settings.scale * scores + settings.offsets) / np.float32(settings.temperature)
 
     def head(self, settings: Settings, images: np.ndarray) -> RidgeHead:
+        images = self._pool.extended(images, True)
         weights, intercept = self._ridge.fit(settings.views, settings.penalty, images)
         bias = settings.scale * intercept + settings.offsets
         return RidgeHead(settings.scale * weights, bias, settings)

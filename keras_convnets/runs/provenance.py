@@ -101,7 +101,8 @@ class Provenance:
             return np.where(learned, Role.TRAIN, Role.HELD_OUT)
         rows = self.rows_of(images)
         roles = np.where(rows < 0, Role.HELD_OUT, self._split_roles[rows])
-        return np.where(np.isin(_digests(images), self.split.inherited), Role.TRAIN, roles)
+        others = np.concatenate([self.split.inherited, self.split.pool])
+        return np.where(np.isin(_digests(images), others), Role.TRAIN, roles)
 
     def estimates_of(self, images: Sequence[Checked]) -> np.ndarray:
         """Each image's place in `scores.estimate`, or -1 if it has no out-of-fold score."""

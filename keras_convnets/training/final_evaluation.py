@@ -7,6 +7,7 @@ import numpy as np
 
 from keras_convnets.data.groups import find_links, join_groups
 from keras_convnets.data.images.image_set import ImageSet
+from keras_convnets.data.sources.tables.own_labels import LABELLED_AT
 from keras_convnets.data.splits import Split
 from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.evaluation.metrics import Answers, Proportion
@@ -29,6 +30,10 @@ _OFTEN_UNSURE = 0.15
 _FEW_PER_CLASS = 10
 _FEW_IMAGES_NOTE = (
     "With so few images, each one that a fold lacks is missed, so the estimate tends to be low."
+)
+_HARD_SAMPLE_NOTE = (
+    "Images that `label` or `suggest` asked for are the hard ones, so on those the score is far "
+    "too low. For a true one, label some at random and pass them with --validation."
 )
 
 
@@ -63,6 +68,8 @@ def evaluate_run(
         left_out["alone in their class, so they cannot be tested"] = alone
     else:
         answers, folds = _models_answers(model, images, scored, recipe.precision), None
+    if not name and (data.dataset.pool or LABELLED_AT in data.dataset.roles.get("ignore", ())):
+        notes.append(_HARD_SAMPLE_NOTE)
     protocol = Protocol(data.spec.protocol)
     method = f"{protocol.describe(data.spec)}; {recipe.precision}"
     return Evaluation(

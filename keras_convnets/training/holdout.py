@@ -1,5 +1,6 @@
 """Dividing the training split among its roles, for each way of fitting."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,8 @@ from keras_convnets.core.console import note
 from keras_convnets.core.errors import UserError
 from keras_convnets.data.bursts import find_shots, sketch
 from keras_convnets.data.classes import Targets
-from keras_convnets.data.groups import join_groups
+from keras_convnets.data.groups import find_links, join_groups
+from keras_convnets.data.images.survey import Checked
 from keras_convnets.data.near_duplicates import pairs_sharing
 from keras_convnets.data.splits import Role, Split, group_holdout, stratified_group_folds
 from keras_convnets.data.training_set import TrainingSet
@@ -59,10 +61,17 @@ def _inherited(data: TrainingSet, recipe: Recipe) -> np.ndarray:
     return inherited_digests(weights_path(recipe.init_from or recipe.weights), images)
 
 
-def folded_split(data: TrainingSet, features: Features, recipe: Recipe) -> Split:
-    """Folds for a solved head, and the images that fine-tuning does not learn from."""
+def folded_split(
+    data: TrainingSet, features: Features, recipe: Recipe, things: np.ndarray | None = None
+) -> Split:
+    """Folds for a solved head, and the images that fine-tuning does not learn from.
+
+    `things` are the images' group numbers among a pool, which shows bursts that a few do not.
+    """
     train, images, seed = data.train, len(data.train), recipe.seed
-    groups = _groups_of_shots(data, features)
+    links = data.links() + ([] if things is None else [pairs_sharing(things)])
+    groups, in_bursts = groups_of_shots(links, features, train.targets)
+    _announce_groups(groups, in_bursts)
     folds = stratified_group_folds(train.targets, groups, train.digests, seed, fold_limit(features))
     share = min(_FINE_TUNING_SHARE, _MAX_FINE_TUNING_IMAGES / images)
     fractions = {Role.HELD_OUT: share, Role.TUNING: share / (1 - share)}
@@ -74,18 +83,22 @@ def folded_split(data: TrainingSet, features: Features, recipe: Recipe) -> Split
     return _with_roles(split, train.targets, seed, fractions, at_least_one=False)
 
 
-def _groups_of_shots(data: TrainingSet, features: Features) -> np.ndarray:
-    """A group number for each image, by names and pixels and then by embeddings."""
-    targets, links, (views, images, _) = data.train.targets, data.links(), features.shape
+def groups_of_shots(
+    links: list[np.ndarray], features: Features, targets: Targets
+) -> tuple[np.ndarray, bool]:
+    """A group number for each image, by `links` and embeddings; and whether they come in bursts."""
+    views, images, _ = features.shape
     embeddings = [
         sum(sketch(features[view, rows]) for view in range(views))
         for rows in in_chunks(np.arange(images))
     ]
     known = pairs_sharing(join_groups(links, targets))
     shots = find_shots(np.concatenate(embeddings), targets, known)
-    groups = join_groups([*links, *shots], targets)
-    _announce_groups(groups, in_bursts=bool(len(shots.bursts)))
-    return groups
+    return join_groups([*links, *shots], targets), bool(len(shots.bursts))
+
+
+def unlabelled_groups(images: Sequence[Checked], features: Features) -> np.ndarray:
+    return groups_of_shots(find_links(images, None), features, np.zeros(len(images), int))[0]
 
 
 def _announce_groups(groups: np.ndarray, in_bursts: bool) -> None:

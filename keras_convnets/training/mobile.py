@@ -74,13 +74,12 @@ def search_sizes(data: TrainingSet, recipe: Recipe, replicas: Replicas) -> SizeS
     probe = recipe.with_settings({"views": 1, "freeze": "backbone"})
     weights, outputs = image_weights(data.train.targets, recipe.rare_classes), outputs_for(data)
     truth, split, candidates = indicators(data.train.targets, len(data.classes)), None, []
+    labelled = replace(data.dataset, pool=[])
 
     @cache
     def data_at(size: tuple[int, int]) -> TrainingSet:
         resized = probe.with_settings({"image_size": size})
-        return (
-            data if size == data.spec.crop else frame(data.dataset, resized, data.classes.names)[0]
-        )
+        return data if size == data.spec.crop else frame(labelled, resized, data.classes.names)[0]
 
     for settings, work in list(_allowed(data, probe, replicas)):
         own, resized = probe.with_settings(settings), data_at(settings["image_size"])

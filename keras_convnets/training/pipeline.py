@@ -16,9 +16,10 @@ from keras_convnets.training.framing import frame
 from keras_convnets.training.holdout import held_out_split
 from keras_convnets.training.mobile import search_sizes
 from keras_convnets.training.network import Network, outputs_for
+from keras_convnets.training.pool import label_pool
 from keras_convnets.training.sgd.callbacks import KerasCallbacks
 from keras_convnets.training.sgd.fit import fit_by_steps
-from keras_convnets.training.solving import embed, solve, solved_outcome
+from keras_convnets.training.solving import embed, embedder_for, solve, solved_outcome
 
 
 def run_recipe(
@@ -32,9 +33,7 @@ def run_recipe(
     # 1. Frame: read the images, and fit the input's shape to them.
     data, recipe = frame(dataset, stated, folder.class_order)
     outputs, earlier = outputs_for(data, folder.run_id()), folder.progress
-    with_recall_targets(
-        outputs, recipe.recall, recipe.normal
-    )  # a wrong name should not wait for the end
+    with_recall_targets(outputs, recipe.recall, recipe.normal)  # refuses a wrong name early
     is_finished = earlier.get("complete_at") == recipe.epochs
     if not earlier:
         announce_data(data)
@@ -60,9 +59,13 @@ def run_recipe(
     remember(split)
     if recipe.solves_head:
         # 2. Embed: run the pretrained network once over a few views of each image.
-        features = embed(data, network)
+        embedder = embedder_for(network, data.train.cache)
+        features = embed(data, network, embedder=embedder)
+        pool = label_pool(data, embedder, network)  # unlabelled images, if there are any
         # 3. Solve: a ridge regression on those features, with its settings chosen on folds.
-        solution = solve(features, data, recipe, split or (sizes.split if sizes else None))
+        solution = solve(
+            features, data, recipe, split or (sizes.split if sizes else None), pool=pool
+        )
         remember(solution.split)
         announce_solution(solution)
         # 4. Fine-tune, and keep that only if it beats the solved head.

@@ -13,6 +13,7 @@ from keras_convnets.core.architectures import OUTPUT_LAYER
 from keras_convnets.core.outputs import NoveltyDetector, to_probabilities
 from keras_convnets.data.classes import class_counts
 from keras_convnets.data.images.image_set import PixelCache
+from keras_convnets.data.images.survey import as_numbers
 from keras_convnets.data.splits import Role, Split
 from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.features import blocks
@@ -28,6 +29,7 @@ from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runs.scores import RunScores, ScoredRows, TrainingResult
 from keras_convnets.training.holdout import folded_split
 from keras_convnets.training.network import Network
+from keras_convnets.training.pool import LabelledPool
 
 
 class Solution(NamedTuple):
@@ -50,9 +52,11 @@ def embedder_for(network: Network, pixels: PixelCache) -> Embedder:
     return Embedder(store, network.frozen_forward, pixels, cache, network.replicas)
 
 
-def embed(data: TrainingSet, network: Network, validation: bool = True) -> ScaledFeatures:
+def embed(
+    data: TrainingSet, network: Network, validation: bool = True, embedder: Embedder | None = None
+) -> ScaledFeatures:
     """The features of the training images' views. Their store has the `validation` images too."""
-    embedder = embedder_for(network, data.train.cache)
+    embedder = embedder or embedder_for(network, data.train.cache)
     views = range(len(embedder.store.plan.views))
     items = [ImageView(image, view) for image in data.train.images for view in views]
     embedder.add(items + [ImageView(image, 0) for image in data.validation.images if validation])
@@ -65,20 +69,24 @@ def solve(
     recipe: Recipe,
     split: Split | None = None,
     nested: bool = True,
+    pool: LabelledPool | None = None,
 ) -> Solution:
     """Make the folds, unless there is a `split`, and solve the head. No network is changed.
 
     `nested` is whether the score is to be reported, and not only chosen by.
     """
-    split = split or folded_split(data, features, recipe)
+    split = split or folded_split(data, features, recipe, pool.things if pool else None)
+    unlabelled = pool.images if pool else []
+    split = replace(split, pool=as_numbers([image.digest for image in unlabelled]))
+    read = features.of([*features.images, *unlabelled])
     settings = recipe.model_dump(include={"penalty", "rare_classes", "calibrate"})
     options = HeadOptions(len(data.classes), data.kind, features.store.plan.views, **settings)
     # With the covariances, a matrix of features by features would not fit in memory.
-    is_large = not ridge.fits_kernel(features)
-    read = features.only(blocks.EARLY_STAGES, blocks.LAST_STAGE) if is_large else features
+    if not ridge.fits_kernel(read):
+        read = read.only(blocks.EARLY_STAGES, blocks.LAST_STAGE)
     set_aside = split.roles != Role.TRAIN if recipe.takes_steps else None
-    targets, folds = data.train.targets, split.folds
-    fit = fit_ridge_head(read, targets, folds, options, split.memorised, set_aside, nested)
+    targets, folds, rows = data.train.targets, split.folds, pool.rows if pool else None
+    fit = fit_ridge_head(read, targets, folds, options, split.memorised, set_aside, nested, rows)
     dropped = [(features.shape[-1] - read.shape[-1], 0), (0, 0)]
     head, second = (x._replace(kernel=np.pad(x.kernel, dropped)) for x in fit[:2])
     return Solution(features, split, fit._replace(head=head, without_holdout=second))

@@ -11,7 +11,8 @@ from keras_convnets.core.console import note
 from keras_convnets.core.errors import UserError, some_of
 from keras_convnets.core.files import PathLike
 from keras_convnets.data.classes import labels_in
-from keras_convnets.data.examples import TFDS_PREFIX, TRAIN, VALIDATION, DataSet, LabelHint
+from keras_convnets.data.examples import TFDS_PREFIX, TRAIN, VALIDATION, DataSet, Example, LabelHint
+from keras_convnets.data.sources.folders import files_in
 from keras_convnets.data.sources.in_memory import read_arrays
 from keras_convnets.data.sources.layout import CLASSES_PREFIX, read_folder
 from keras_convnets.data.sources.tables.columns import (
@@ -97,6 +98,8 @@ def _notes_on_labels(dataset: DataSet) -> list[str]:
     if dataset.unlabelled:
         count, first = len(dataset.unlabelled), dataset.unlabelled[0].name
         notes.append(f"Unlabelled images, which are not scored: {count:,}, such as {first}.")
+    if dataset.foreign:
+        notes.append(f"Images marked as none of the classes: {len(dataset.foreign):,}.")
     return notes
 
 
@@ -166,6 +169,18 @@ def _open_folder(path: Path, hint: LabelHint, stated_as_classes: bool) -> DataSe
 
         return replace(read_prepared(prepared[0]), several_labels=bool(hint.several))
     return read_folder(path, hint, stated_as_classes)
+
+
+def unlabelled_in(folder: PathLike, dataset: DataSet | None = None) -> list[Example]:
+    """The files at any depth below a folder, less those that `dataset` has a label for."""
+    path = Path(folder).expanduser()
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder of images.")
+    if not (files := files_in(path)):
+        raise UserError(f"There are no images in {path}.")
+    parts = [*dataset.splits.values(), dataset.foreign] if dataset else []
+    labelled = {os.path.realpath(example.name) for part in parts for example in part}
+    return [Example(file, ()) for file in files if os.path.realpath(file) not in labelled]
 
 
 def announced(dataset: DataSet) -> DataSet:

@@ -95,6 +95,19 @@ WEIGHT_SETS = [
 ]
 
 
+# It labels unlabelled images, and is never part of a model. Its top-1 is of a linear probe.
+TEACHER = WeightSet(
+    "dinov2-small",
+    "meta",
+    "facebook/dinov2-small",
+    "model.safetensors",
+    "Apache-2.0",
+    81.1,
+    "sha256:ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",
+    "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+)
+
+
 def find_weight_set(name: str) -> WeightSet | None:
     """Look up "vgg16.oxford", or "vgg16" for that network's default."""
     return next((record for record in WEIGHT_SETS if name in (record.name, record.network)), None)

@@ -25,10 +25,12 @@ def read_cells(cells: Collection[str], hint: LabelHint, source: str) -> Reading:
     whole: Reading = {cell: (cell,) if cell else () for cell in cells}
     filled = [cell for cell in cells if cell]
     known = set(map(class_key, hint.names))
+    if known >= set(map(class_key, filled)):
+        return whole
     if lists := _python_lists(filled):
         return whole | lists
     separator = next((s for s in _SEPARATORS if any(s in cell for cell in filled)), None)
-    if separator is None or hint.several is False or known >= set(map(class_key, filled)):
+    if separator is None or hint.several is False:
         return whole
     split = {cell: _parts(cell, separator) for cell in filled}
     if separator == " ":

@@ -8,8 +8,16 @@ from typing import Any, NoReturn
 
 from keras_convnets.core.errors import ImageError, UserError
 from keras_convnets.data.classes import class_key, in_class_order, plain_number
-from keras_convnets.data.examples import SPLIT_NAMES, TRAIN, DataSet, Example, LabelHint, Problem
-from keras_convnets.data.sources.tables import headings, own_predictions
+from keras_convnets.data.examples import (
+    NONE_OF_THESE,
+    SPLIT_NAMES,
+    TRAIN,
+    DataSet,
+    Example,
+    LabelHint,
+    Problem,
+)
+from keras_convnets.data.sources.tables import headings, own_labels, own_predictions
 from keras_convnets.data.sources.tables.columns import ROLES, Columns, as_option
 from keras_convnets.data.sources.tables.image_paths import ImageFinder, MissingFile
 from keras_convnets.data.sources.tables.joined_labels import HOW_TO_STATE
@@ -46,6 +54,8 @@ def read_label_table(
     roles = Roles(table, stated, defaults)
     if own_predictions.is_predictions(table):
         hint = own_predictions.give_roles(roles, hint)
+    elif own_labels.is_own(table):
+        hint = own_labels.give_roles(roles, hint)
     infer_roles(roles, finder, hint)
     data = _data_set(roles, finder, hint)
     if is_file:
@@ -82,7 +92,9 @@ def _data_set(roles: Roles, finder: ImageFinder, hint: LabelHint) -> DataSet:
         is_labelled = split and (any(labels[row] for row in rows) or not any(labels))
         for row, path in zip(rows, paths, strict=True):
             example = _example(path, labels[row] or (), groups[row])
-            if split and is_labelled and labels[row] is not None:
+            if example.labels == (NONE_OF_THESE,) and not several:
+                data.foreign.append(example)
+            elif split and is_labelled and labels[row] is not None:
                 data.splits.setdefault(split, []).append(example)
             else:
                 unlabelled.append(example)
