@@ -3,6 +3,7 @@ from .api.check import check as check
 from .api.evaluation import compare as compare
 from .api.evaluation import evaluate as evaluate
 from .api.export import export as export
+from .api.labelling import suggest as suggest
 from .api.opening import load_model as load_model
 from .api.opening import open_predictor as open_predictor
 from .api.prediction import explain as explain

@@ -69,13 +69,15 @@ class RecipeOptions:
     set: list[str] = field(default_factory=list)
     devices: int | None = None
 
-    def arguments(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         from keras_convnets.recipes.loading import parse_settings
 
         named = {"model": self.model, "weights": self.weights}
-        settings = parse_settings(self.set) | {key: value for key, value in named.items() if value}
+        return parse_settings(self.set) | {key: value for key, value in named.items() if value}
+
+    def arguments(self) -> dict[str, Any]:
         data = {"validation": self.validation, "images": self.images, "columns": self.columns}
-        return {"recipe": self.recipe, "devices": self.devices, **data, **settings}
+        return {"recipe": self.recipe, "devices": self.devices, **data, **self.settings()}
 
 
 def _start(*models: str) -> tuple[Any, Any]:
@@ -117,10 +119,21 @@ def demo(*, output: RunFolder = Path("runs/demo")) -> None:
 
 
 @app.command(sort_key=1)
-def train(data: Data, /, *, output: RunFolder, options: RecipeOptions | None = None) -> None:
-    """Train a classifier. The same command again resumes."""
+def train(
+    data: Data,
+    /,
+    *,
+    output: RunFolder,
+    unlabelled: Path | None = None,
+    options: RecipeOptions | None = None,
+) -> None:
+    """Train a classifier. The same command again resumes.
+
+    Args:
+        unlabelled: A folder of further images to learn from. Those that DATA labels are skipped.
+    """
     kc, show = _start()
-    kc.train(data, output, **(options or RecipeOptions()).arguments())
+    kc.train(data, output, unlabelled=unlabelled, **(options or RecipeOptions()).arguments())
     show.run(output)
 
 

@@ -10,8 +10,10 @@ from cyclopts import CycloptsError
 from keras_convnets.core.console import printable
 from keras_convnets.core.errors import UserError
 from keras_convnets_cli.commands import app
+from keras_convnets_cli.labelling import label
 from keras_convnets_cli.serving import serve
 
+app.command(label, sort_key=0.5)
 app.command(serve, sort_key=6.5)
 
 

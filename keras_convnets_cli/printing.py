@@ -102,6 +102,11 @@ def run(folder: Path) -> None:
     )
 
 
+def labels(count: int, table: Path, options: Sequence[object]) -> None:
+    _line(f"{table} has {count:,} labels.")
+    _next(["train", table, "-o", "runs/mine", *options])
+
+
 def demo(result: "Demo") -> None:
     export(result.export, as_json=False)
     _line()

@@ -13,13 +13,13 @@ from keras_convnets.data.images.survey import Checked
 from keras_convnets.data.near_duplicates import connected, pairs_sharing
 from keras_convnets.data.splits import Split, stratified_group_folds
 from keras_convnets.heads.ridge_head import fold_limit
+from keras_convnets.heads.suspects import FOLDS, best_alternatives
 from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runtime.replicas import Replicas, choose_strategy
 from keras_convnets.training.framing import frame
 from keras_convnets.training.network import Network, outputs_for
 from keras_convnets.training.solving import embed, fit_novelty, novelty_of, solve
 
-_FOLDS = 50
 _OUTLIER_NOVELTY = 1.05  # a few images pass 1 by design
 
 
@@ -43,7 +43,7 @@ def check_labels(
     # Near-duplicates stay in sight of each other here: they are the best witnesses of a slip.
     groups, limit = (
         connected(len(train), pairs_sharing(train.digests)),
-        fold_limit(features, _FOLDS),
+        fold_limit(features, FOLDS),
     )
     folds = stratified_group_folds(train.targets, groups, train.digests, recipe.seed, limit)
     split = Split(train.digests, groups, np.zeros(len(train)), folds)
@@ -59,7 +59,7 @@ def check_labels(
 def ranked_suspects(
     images: ImageSet, logits: np.ndarray, testable: np.ndarray, names: Sequence[str]
 ) -> list[Suspect]:
-    margins, suggestions = _best_alternatives(logits, images.targets)
+    margins, suggestions = best_alternatives(logits, images.targets)
     margins[~testable] = -np.inf  # the only image of its class cannot be judged
     confidences, examples = np.exp(-np.logaddexp(0, -margins)).tolist(), images.examples
     suggested = [", ".join(names[number] for number in numbers) for numbers in suggestions]
@@ -67,17 +67,3 @@ def ranked_suspects(
         Suspect(examples[row].name, examples[row].label, suggested[row], confidences[row])
         for row in np.argsort(-margins, kind="stable")
     ]
-
-
-def _best_alternatives(
-    logits: np.ndarray, targets: np.ndarray
-) -> tuple[np.ndarray, list[list[int]]]:
-    """The log odds for the best other labelling of each image, and that labelling's classes."""
-    rows = np.arange(len(logits))
-    if targets.ndim == 1:
-        others = logits.copy()
-        others[rows, targets] = -np.inf
-        return others.max(1) - logits[rows, targets], others.argmax(1)[:, None].tolist()
-    against, changed = np.where(targets, -logits, logits), targets.copy()
-    changed[rows, against.argmax(1)] ^= True
-    return against.max(1), [np.flatnonzero(row).tolist() for row in changed]

@@ -17,17 +17,17 @@ from keras_convnets.inference.predictors.base import Predictor, batch_size
 from keras_convnets.web import tf_serving
 from keras_convnets.web.batching import Batcher
 from keras_convnets.web.guards import busy, json_response
-from keras_convnets.web.pages import page_routes
+from keras_convnets.web.pages import STATIC, page_routes
 
 MAX_QUEUED_IMAGES = 128
 
 _TOP = 5
 # The folder as it stands classifies on the device. With one file exchanged, it asks this server.
 _PAGE = {
-    "/": "index.html",
-    "/page.css": "page.css",
-    "/page.js": "page.js",
-    "/on_device.js": "on_server.js",
+    "/": STATIC / "index.html",
+    "/page.css": STATIC / "page.css",
+    "/page.js": STATIC / "page.js",
+    "/on_device.js": STATIC / "on_server.js",
 }
 
 

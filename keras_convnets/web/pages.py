@@ -13,9 +13,9 @@ STATIC = Path(__file__).parent / "static"
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 
 
-def page_routes(files: Mapping[str, str]) -> list[Route]:
-    """A route for each URL path, to the file of that name in `STATIC`."""
-    return [_route(path, STATIC / name) for path, name in files.items()]
+def page_routes(files: Mapping[str, Path]) -> list[Route]:
+    """A route for each URL path, to its file."""
+    return [_route(path, file) for path, file in files.items()]
 
 
 def _route(path: str, file: Path) -> Route:
