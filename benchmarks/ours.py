@@ -53,6 +53,16 @@ def predict_one(network: str, times: int) -> Work:
     return repeated(lambda: kc.predict(model, image, protocol="whole"), times)
 
 
+def predict_named(model: str, source: str, times: int, precision: str = "auto") -> Work:
+    """A file or a folder, by a model that is given by its name."""
+    return lambda: sum(len(kc.predict(model, source, precision=precision)) for _ in range(times))
+
+
+def default_googlenet(files: list[str], weights: str, run: str, export: str) -> None:
+    kc.train((files, np.arange(len(files)) % 2), run, weights=weights)
+    kc.export(run, export)
+
+
 def dense(files: list[str], precision: str) -> Work:
     model = kc.load_model("vgg16")
     options: dict[str, Any] = {"protocol": "dense", "scales": [256], "precision": precision}

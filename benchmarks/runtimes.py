@@ -22,5 +22,6 @@ def onnx_runtime(path: str, times: int) -> Work:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path)
-    image = np.random.default_rng(0).uniform(0, 255, (1, 224, 224, 3)).astype("float32")
-    return repeated(lambda: session.run(None, {"image": image}), times)
+    shape = [size if isinstance(size, int) else 1 for size in session.get_inputs()[0].shape]
+    image = np.random.default_rng(0).uniform(0, 255, shape).astype("float32")
+    return repeated(lambda: session.run(None, {"image": image}), times, shape[0])

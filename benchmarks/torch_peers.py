@@ -65,6 +65,11 @@ def predict_arrays(network: str, images: int, precision: str, setting: str) -> W
     return repeated(batch, images // _BATCH, _BATCH)
 
 
+def export_onnx(network: str, path: str) -> None:
+    model, images = _network(network, "channels-first").eval(), torch.zeros(_BATCH, 3, 224, 224)
+    torch.onnx.export(model, (images,), path, input_names=["image"], dynamo=False)
+
+
 def quantised(times: int) -> Work:
     model = torchvision.models.quantization.googlenet(quantize=True, **_GOOGLENET).eval()
     image = torch.randn(1, 3, 224, 224).to(memory_format=torch.channels_last)
@@ -98,6 +103,13 @@ def predict_folder(folder: str, precision: str) -> None:
         folder, v2.Compose([v2.Resize(256), v2.CenterCrop(224), *_NORMALIZED])
     ):
         print(model(images.to(**form)).softmax(1).topk(5).indices.tolist())
+
+
+def predict_files(folder: str, precision: str) -> Work:
+    model, form = _timm_vgg16(precision)
+    transform = v2.Compose([v2.Resize(256), v2.CenterCrop(224), *_NORMALIZED])
+    loader = _loader(folder, transform, persistent_workers=True)
+    return torch.inference_mode()(lambda: sum(len(model(x.to(**form))) for x, _ in loader))
 
 
 def dense(files: list[str], precision: str) -> Work:

@@ -16,14 +16,16 @@ def _ours(function: str, **job: object) -> list[Contender]:
     return contenders[: 1 if job.get("precision") == "bfloat16" else 2]
 
 
-def _against_torchvision(bench: Bench, function: str, title: str, **job: object) -> None:
+def _against_torchvision(
+    bench: Bench, function: str, title: str, *others: Contender, **job: object
+) -> None:
     job["precision"] = bench.precision
     contenders = _ours(function, **job)
     for setting in ("channels-first", "channels-last", "compiled")[: 3 if bench.compiles else 2]:
         contenders.append(
             worker(f"torchvision, {setting}", f"torch_peers.{function}", **job, setting=setting)
         )
-    time_warm(contenders, bench.rounds)
+    time_warm(contenders := [*contenders, *others], bench.rounds)
     report(title, contenders)
 
 
@@ -39,7 +41,33 @@ def googlenet_step(bench: Bench) -> None:
 
 def googlenet_predict(bench: Bench) -> None:
     title = "Predicting 64 arrays, batch-norm GoogLeNet, per image"
-    _against_torchvision(bench, "predict_arrays", title, network="googlenet-bn", images=64)
+    path, network = bench.scratch / "torchvision.onnx", "googlenet-bn"
+    time_once(worker("export", "torch_peers.export_onnx", network=network, path=path))
+    onnx = [worker("torchvision, in ONNX Runtime", "runtimes.onnx_runtime", path=path, times=4)]
+    others = onnx if bench.precision == "float32" else []
+    _against_torchvision(bench, "predict_arrays", title, *others, network=network, images=64)
+
+
+def vgg_files(bench: Bench) -> None:
+    folder, precision = bench.folder_of(48), bench.precision
+    contenders = [
+        *_ours("predict_named", model="vgg16", source=folder, times=1, precision=precision),
+        worker("timm", "torch_peers.predict_files", folder=folder, precision=precision),
+    ]
+    time_warm(contenders, bench.rounds)
+    report("Predicting 48 files, VGG16, per file", contenders)
+
+
+def one_file(bench: Bench) -> None:
+    run, export, photos = bench.scratch / "run", bench.scratch / "model.onnx", bench.photos(24)
+    job = {"files": photos, "weights": bench.googlenet, "run": run, "export": export}
+    time_once(worker("train", "ours.default_googlenet", **job))
+    contenders = [
+        *_ours("predict_named", model=run, source=photos[0], times=20),
+        worker("its ONNX export", "ours.predict_named", model=export, source=photos[0], times=20),
+    ]
+    time_warm(contenders, bench.rounds)
+    report("One file, a default GoogLeNet by its run folder's name", contenders)
 
 
 def dense(bench: Bench) -> None:
@@ -98,4 +126,14 @@ def augmented_input(bench: Bench) -> None:
     report("Augmented input after the first epoch, per image", contenders)
 
 
-JOBS = (vgg_step, googlenet_step, googlenet_predict, dense, one_image, int8, augmented_input)
+JOBS = (
+    vgg_step,
+    googlenet_step,
+    googlenet_predict,
+    vgg_files,
+    dense,
+    one_file,
+    one_image,
+    int8,
+    augmented_input,
+)
