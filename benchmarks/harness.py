@@ -60,7 +60,7 @@ class Contender:
     def median(self) -> float:
         return statistics.median(self.seconds)
 
-    def start(self) -> "subprocess.Popen[str]":
+    def start(self) -> subprocess.Popen[str]:
         pipe = subprocess.PIPE
         errors = None if os.environ.get("BENCHMARK_DEBUG") else subprocess.DEVNULL
         return subprocess.Popen(
@@ -73,7 +73,7 @@ class Contender:
             env=os.environ | self.environment,
         )
 
-    def finish(self, process: "subprocess.Popen[str]") -> None:
+    def finish(self, process: subprocess.Popen[str]) -> None:
         assert process.stdin and process.stdout
         process.stdin.close()
         self.output = process.stdout.read()

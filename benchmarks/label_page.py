@@ -33,7 +33,14 @@ def main() -> None:
         labelled = files[:: len(files) // options.labels][: options.labels]
         with table.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("path", "label"), *((x, x.parent.name) for x in labelled)])
-        command = [sys.executable, "-m", "keras_convnets_cli", "label", folder, "-o", table]
+        command = [
+            sys.executable,
+            "-m",
+            "keras_convnets_cli",
+            "label",
+            str(folder),
+            f"--output={table}",
+        ]
         with subprocess.Popen(
             [*command, "--port=0", *others], stderr=subprocess.PIPE, text=True
         ) as server:

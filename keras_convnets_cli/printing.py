@@ -107,7 +107,7 @@ def labels(count: int, table: Path, options: Sequence[object]) -> None:
     _next(["train", table, "-o", "runs/mine", *options])
 
 
-def demo(result: "Demo") -> None:
+def demo(result: Demo) -> None:
     export(result.export, as_json=False)
     _line()
     rows = ((p.file, p.label, f"{p.top[0].probability:.0%}") for p in result.predictions)
@@ -121,7 +121,7 @@ def demo(result: "Demo") -> None:
     )
 
 
-def search(result: "Search", data: Sequence[str]) -> None:
+def search(result: Search, data: Sequence[str]) -> None:
     best = result.ranking[:_SHOWN_TRIALS]
     _table(
         ("Tuning score", "Epochs", "Settings"),
@@ -131,7 +131,7 @@ def search(result: "Search", data: Sequence[str]) -> None:
     _next(["train", *data, "-o", "runs/best", "--recipe", result.recipe])
 
 
-def _answer(result: "Prediction") -> str:
+def _answer(result: Prediction) -> str:
     """The decision, where it is not simply the likeliest class."""
     if result.answer is None:
         return "not sure; "
@@ -140,7 +140,7 @@ def _answer(result: "Prediction") -> str:
     return "" if result.answer == result.top[0].name else f"{result.answer}, by its threshold; "
 
 
-def predictions(results: Iterable["Prediction"], as_json: bool, csv: Path | None = None) -> int:
+def predictions(results: Iterable[Prediction], as_json: bool, csv: Path | None = None) -> int:
     """A line for each image, or only the totals where the lines go to a CSV file."""
     images = unsure = failed = 0
     for result in results:
@@ -160,7 +160,7 @@ def predictions(results: Iterable["Prediction"], as_json: bool, csv: Path | None
     return int(failed > 0)
 
 
-def explanations(results: Sequence["Explanation"]) -> int:
+def explanations(results: Sequence[Explanation]) -> int:
     for result in results:
         if result.guess:
             _line(f"{result.overlay}: {result.guess.label} {result.guess.probability:.1%}")
@@ -169,7 +169,7 @@ def explanations(results: Sequence["Explanation"]) -> int:
     return int(any(result.error for result in results))
 
 
-def evaluation(result: "Evaluation", as_json: bool) -> None:
+def evaluation(result: Evaluation, as_json: bool) -> None:
     if as_json:
         print(json.dumps(result.to_dict()))
         return
@@ -196,7 +196,7 @@ def evaluation(result: "Evaluation", as_json: bool) -> None:
         _line(promise)
 
 
-def comparison(result: "Comparison", as_json: bool) -> None:
+def comparison(result: Comparison, as_json: bool) -> None:
     if as_json:
         print(json.dumps(result.to_dict()))
         return
@@ -242,7 +242,7 @@ def _findings(title: str, entries: Sequence[object], limit: int | None = None) -
         _line("  ... (--json lists them all)")
 
 
-def export(result: "Export", as_json: bool) -> None:
+def export(result: Export, as_json: bool) -> None:
     if as_json:
         print(json.dumps(result.to_dict()))
         return
@@ -274,7 +274,7 @@ def export(result: "Export", as_json: bool) -> None:
         )
 
 
-def data_check(result: "DataCheck", as_json: bool) -> int:
+def data_check(result: DataCheck, as_json: bool) -> int:
     if as_json:
         print(json.dumps(asdict(result)))
         return int(not result.ok)

@@ -31,7 +31,7 @@ def test_an_export_is_checked_without_tensor_float(trained, tmp_path, monkeypatc
 
 
 def test_input_threads_grow_with_the_devices_up_to_the_cores(monkeypatch):
-    monkeypatch.setattr(parallel, "_CORES", 48)
+    monkeypatch.setattr("os.process_cpu_count", lambda: 48)
     assert [parallel.thread_count(devices) for devices in (1, 2, 4)] == [16, 32, 48]
 
 

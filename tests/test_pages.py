@@ -18,7 +18,6 @@ from keras_convnets.core.outputs import Kind
 from keras_convnets.core.specs import Classes, ImageSpec
 from keras_convnets.data.images.geometry import decode_for, own_view
 from keras_convnets.deployment.saved_model_writer import encoded
-from keras_convnets.deployment.serving_graph.resizing import _pillow_may_start_with_columns
 from keras_convnets.inference.manifest import MANIFEST_NAME, Manifest
 from tests.browser import browser, chromium  # noqa: F401
 from tests.servers import running
@@ -158,14 +157,13 @@ def test_the_page_decodes_and_resizes_as_predict_does(browser, protocol):
 
     with serving(STATIC) as url:
         browser.open(url)
-        rounding = 0 if _pillow_may_start_with_columns() else 1  # before Pillow 13
         for size in [(1, 1), (32, 48), (600, 50), (20, 300), *rng.integers(5, 200, (12, 2))]:
-            assert difference(encoded(rng.integers(0, 256, (*size, 3), np.uint8))).max() <= rounding
+            assert difference(encoded(rng.integers(0, 256, (*size, 3), np.uint8))).max() == 0
         assert difference(encoded(rng.integers(0, 256, (40, 60, 4), np.uint8))).max() <= 1
         for orientation in range(1, 9):
             exif, file = Image.Exif(), io.BytesIO()
             exif[0x0112] = orientation
             Image.fromarray(pattern(280, 90)).save(file, "JPEG", exif=exif)
-            assert difference(file.getvalue()).max() <= rounding
+            assert difference(file.getvalue()).max() == 0
         large = difference(encoded(pattern(1001, 1403), "JPEG"))  # which Pillow decodes at 1/8
         assert large.mean() < 0.5 and large.max() <= 3

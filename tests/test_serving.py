@@ -84,7 +84,7 @@ print(json.dumps([[row[0].decode() for row in labels], found.tolist()]))
 """
 
 
-@pytest.mark.parametrize("python", ["this", pytest.param("LOWEST_PYTHON", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("python", ["this", pytest.param("SERVING_PYTHON", marks=pytest.mark.slow)])
 def test_the_session_loader_gives_predicts_answers_without_the_package(
     python, exported, trained, files
 ):

@@ -148,7 +148,7 @@ def test_the_polyak_average_by_hand_with_statistics_that_fit_it():
         activations = keras.Model(model.input, first.output)(IMAGES).numpy()
         np.testing.assert_allclose(norm.moving_mean, activations.mean((0, 1, 2)), atol=1e-4)
         np.testing.assert_allclose(norm.moving_variance, activations.var((0, 1, 2)), rtol=1e-3)
-    assert all(map(np.array_equal, model.get_weights(), before))
+    assert all(map(np.array_equal, model.get_weights(), before, strict=True))
 
 
 def test_the_averaged_weights_are_the_ones_validated_and_saved(shapes, tmp_path):
@@ -168,7 +168,7 @@ def test_float16_skips_a_step_whose_gradients_overflow():
     stepper, model, *_ = stepper_for(precision="float16")
     before = model.get_weights()
     assert not stepper.step(whole_batch(), 1.0, 1, 2.0**40).applied
-    assert all(map(np.array_equal, model.get_weights(), before))
+    assert all(map(np.array_equal, model.get_weights(), before, strict=True))
     assert stepper.step(whole_batch(), 1.0, 2, 2.0**8).applied
     assert not np.array_equal(model.get_weights()[0], before[0])
 

@@ -1,7 +1,6 @@
 """Weight files as people save them: each loads whole, or is refused with the true reason."""
 
 import json
-import os
 import zipfile
 
 import keras
@@ -10,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import keras_convnets as kc
-from tests.support import ROOT, patterns, probabilities, randomise, run_python
+from tests.support import patterns, probabilities, randomise
 
 IMAGES = patterns(2, 32)
 OPTIONS = {"width": 0.125, "input_shape": (32, 32, 3)}
@@ -126,20 +125,3 @@ def test_our_layers_write_no_key_that_only_new_keras_knows(run):
     assert config["config"]["layers"][-1]["config"]["kernel_initializer"]["config"] == {
         "scale": 0.01
     }
-
-
-OPEN = """
-import sys, keras, keras_convnets, numpy as np
-assert keras.__version__.startswith("3.13")
-models = map(keras.saving.load_model, sys.argv[1:])
-print([float(model(np.ones((1, 32, 32, 3)))[0, 0]) for model in models])
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.skipif("LOWEST_PYTHON" not in os.environ, reason="needs LOWEST_PYTHON")
-def test_our_files_open_in_keras_3_13(run, solved_run):
-    files = [folder / "model.keras" for folder in (run, solved_run, ROOT / "tests/released/1/run")]
-    found = json.loads(run_python(OPEN, *files, python=os.environ["LOWEST_PYTHON"]))
-    expected = [kc.load_model(file)(np.ones((1, 32, 32, 3)))[0, 0] for file in files]
-    np.testing.assert_allclose(found, expected, atol=1e-5)

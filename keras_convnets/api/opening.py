@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, Union
+from typing import TYPE_CHECKING
 
 from keras_convnets.core.errors import UserError, suggest
 from keras_convnets.core.files import RUN_MODEL_FILE, PathLike, run_folder_at
@@ -19,8 +19,8 @@ from keras_convnets.inference.predictors.base import Predictor
 if TYPE_CHECKING:
     import keras
 
-Model: TypeAlias = Union["keras.Model", PathLike, Predictor]
-Models: TypeAlias = Model | Sequence[Model]
+type Model = keras.Model | PathLike | Predictor
+type Models = Model | Sequence[Model]
 
 _MODELS_KEPT_OPEN = 4
 _opening = threading.Lock()  # or each thread would open its own copy
@@ -42,7 +42,7 @@ def run_folder_of(model: Model) -> Path | None:
     return run_folder_at(Path(model))
 
 
-def load_model(model: Model) -> "keras.Model":
+def load_model(model: Model) -> keras.Model:
     """Open a `.keras` file, a run folder, or a pretrained name such as "vgg16"."""
     import keras
 

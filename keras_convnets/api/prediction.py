@@ -64,7 +64,7 @@ def stream_predictions(
 
 def explain(
     model: Model, images: Images, output: PathLike | None = None, *, target: str | None = None
-) -> list["Explanation"]:
+) -> list[Explanation]:
     """Return each image's Grad-CAM `heatmap`, an array of the image's own height and width.
 
     Args:

@@ -5,30 +5,25 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
-from typing import TypeVar
 
-T = TypeVar("T")
-R = TypeVar("R")
-
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 _THREADS_PER_DEVICE = 16
 
 
 def thread_count(devices: int = 1) -> int:
     """How many threads prepare images for this many devices."""
-    return min(_CORES or 1, _THREADS_PER_DEVICE * devices)
+    return min(os.process_cpu_count() or 1, _THREADS_PER_DEVICE * devices)
 
 
 WORKERS = thread_count()
 
 
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+def chunks[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     while chunk := list(islice(iterator, size)):
         yield chunk
 
 
-def parallel_map(
+def parallel_map[T, R](
     function: Callable[[T], R], items: Iterable[T], chunk: int = 1, threads: int = WORKERS
 ) -> Iterator[R]:
     """Like `map`, running a few chunks ahead of the consumer."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -10,8 +10,6 @@ import tensorflow as tf
 from keras_convnets.core.architectures import STAGE_HEAD_PREFIX
 from keras_convnets.models.description import output_spec
 from keras_convnets.runtime.runner import MEANING_SCOPE, Output, Runner
-
-Node = TypeVar("Node")
 
 _FLOAT_SCOPES = re.compile(rf"(^|[/;])({STAGE_HEAD_PREFIX}|{MEANING_SCOPE}(_\d+)?/)")
 
@@ -48,7 +46,7 @@ def endpoint(model: keras.Model, weights_as_inputs: Sequence[keras.Variable] = (
     return tf.function(run, autograph=False)
 
 
-def head_nodes(
+def head_nodes[Node](
     nodes: Iterable[Node], describe: Callable[[Node], tuple[str, Iterable[Any], Iterable[Any]]]
 ) -> list[Node]:
     """The operations that int8 leaves in float: the head on every stage, and all after the scores.

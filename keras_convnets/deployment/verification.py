@@ -53,7 +53,7 @@ class Comparison:
     @classmethod
     def of(
         cls, expected: np.ndarray, actual: np.ndarray, truth: np.ndarray | None = None
-    ) -> "Comparison":
+    ) -> Comparison:
         """From (images, classes) probabilities. Without `truth`, the model's own stand for it."""
         if actual.shape != expected.shape or not np.isfinite(actual).all():
             raise UserError("The export gives NaN or a wrong shape, so it was not kept.")

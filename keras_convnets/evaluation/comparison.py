@@ -86,7 +86,7 @@ class PairedResult:
         classes = [{"class": name, **counts._asdict()} for name, counts in self.classes.items()]
         return {**vars(self), **lists, "classes": classes}
 
-    def verdict_against(self, first: "PairedResult") -> tuple[str, str]:
+    def verdict_against(self, first: PairedResult) -> tuple[str, str]:
         """The verdict as a sentence, and the grounds for it."""
         verdict = f"There is no clear difference between {self.model} and {first.model}."
         chance = "Chance alone could well give that"

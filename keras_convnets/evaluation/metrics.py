@@ -33,7 +33,7 @@ class Answers(NamedTuple):
         decided = decisions > 0 if several else np.where(answered, decisions.argmax(1), NOT_SURE)
         return cls(ranked.astype(np.int32), kept, decided, (novelty > 1) & ~answered)
 
-    def rows(self, rows: np.ndarray) -> "Answers":
+    def rows(self, rows: np.ndarray) -> Answers:
         return Answers(*(values[rows] for values in self))
 
     def hits(self, targets: Targets) -> np.ndarray:
@@ -91,7 +91,7 @@ class Proportion(NamedTuple):
     def value(self) -> float:
         return self.hits / max(1, self.images)
 
-    def differs_from(self, other: "Proportion") -> bool:
+    def differs_from(self, other: Proportion) -> bool:
         """By more than chance, at 95%: Newcombe's interval for the difference."""
         low, high = sorted((self, other), key=lambda share: share.value)
         chance = np.hypot(low.interval[1] - low.value, high.value - high.interval[0])

@@ -48,7 +48,7 @@ def fit_thresholds(
     truth = indicators(targets, len(outputs.classes))
     thresholds = np.full(len(outputs.classes), np.inf)
     if outputs.several_labels:
-        thresholds[:] = list(map(_for_best_f1, probabilities.T, truth.T))
+        thresholds[:] = list(map(_for_best_f1, probabilities.T, truth.T, strict=True))
     wanted = {n: recall for n, recall in outputs.recalls if 0 < truth[:, n].sum() < len(truth)}
     promoted = {number: recall for number, recall in wanted.items() if number != outputs.normal}
     thresholds[list(promoted)] = np.inf

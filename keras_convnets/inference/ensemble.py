@@ -208,4 +208,4 @@ class Ensemble:
             mean = Scores(np.mean([row[0] for row in rows], 0), novelty)
             rows.append((mean.probabilities, self.outputs.decisions(*mean), mean.novelty))
         probabilities, decisions, novelty = (np.stack(x, 1) for x in zip(*rows, strict=True))
-        yield from map(Result, probabilities, decisions > 0, novelty[..., 0])
+        yield from map(Result, probabilities, decisions > 0, novelty[..., 0], strict=True)

@@ -35,7 +35,7 @@ class Protocol:
     scales: tuple[int, ...] | None = None
 
     @classmethod
-    def parse(cls, name: str, scales: Sequence[int] | int | None = None) -> "Protocol":
+    def parse(cls, name: str, scales: Sequence[int] | int | None = None) -> Protocol:
         require_choice("protocol", name, PROTOCOLS)
         chosen = np.ravel([] if scales is None else scales)
         if chosen.size and chosen.dtype.kind not in "iu":

@@ -13,7 +13,7 @@ from keras_convnets.models.layers.initializers import blank_kernels
 
 # The file that each open model came from. A model does not store its run's whereabouts,
 # because a path would travel with a shared file.
-OPENED_FROM: "weakref.WeakKeyDictionary[keras.Model, Path]" = weakref.WeakKeyDictionary()
+OPENED_FROM: weakref.WeakKeyDictionary[keras.Model, Path] = weakref.WeakKeyDictionary()
 
 
 def read_keras_model(path: Path) -> keras.Model:

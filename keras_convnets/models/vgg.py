@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate
 
 import keras
 
@@ -26,8 +26,6 @@ from keras_convnets.models.layers.pooling import GridAveragePool
 from keras_convnets.models.pretrained.loading import find_weights
 from keras_convnets.models.pretrained.weights import Weights
 from keras_convnets.models.top import Top
-
-Options = ParamSpec("Options")
 
 STRIDE = 32
 _BATCH_NORM_EPSILON = 1e-5
@@ -129,7 +127,7 @@ def _dense_head(
     return x
 
 
-def _named_net(
+def _named_net[**Options](
     builder: Callable[Concatenate[str, Options], keras.Model], config: str
 ) -> Callable[Options, keras.Model]:
     """`builder` for one letter, with the rest of its signature, which editors and `help` show."""

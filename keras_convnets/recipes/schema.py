@@ -224,15 +224,15 @@ class Recipe(BaseModel):
             {"format_version": FORMAT_VERSION, **self.model_dump(exclude_none=True)}
         )
 
-    def with_settings(self, settings: Mapping[str, Any]) -> "Recipe":
+    def with_settings(self, settings: Mapping[str, Any]) -> Recipe:
         return validate({**self.model_dump(), **settings})
 
-    def for_this_machine(self) -> "Recipe":
+    def for_this_machine(self) -> Recipe:
         if self.precision != "auto":
             return self
         return self.model_copy(update={"precision": fastest_precision()})
 
-    def sized_for(self, images: int, shape: tuple[int, int] | None = None) -> "Recipe":
+    def sized_for(self, images: int, shape: tuple[int, int] | None = None) -> Recipe:
         """With the input's `shape`, and `epochs`, `freeze` and `views` to suit so many images."""
         sized: dict[str, Any] = {"image_size": shape or self.image_size}
         if self.steps:

@@ -152,7 +152,8 @@ class RunFolder:
             identity = identity_of(data.classes, train, data.validation or held_out)
             saved = read_keras_model(self.path) if frozen and run_folder_at(self.path) else None
             is_same = not saved or all(
-                all(map(np.array_equal, x.weights, saved.get_layer(x.name).weights)) for x in frozen
+                all(map(np.array_equal, x.weights, saved.get_layer(x.name).weights, strict=True))
+                for x in frozen
             )
         self.require_same("data set", record["identity"], identity)
         if not is_same:

@@ -21,7 +21,7 @@ class ScoredRows(NamedTuple):
     probabilities: np.ndarray  # (images, classes)
     novelty: np.ndarray  # (images, 1)
 
-    def where(self, kept: np.ndarray) -> "ScoredRows":
+    def where(self, kept: np.ndarray) -> ScoredRows:
         return ScoredRows(*(values[kept] for values in self))
 
 

@@ -5,7 +5,7 @@ import os
 import zlib
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -16,8 +16,6 @@ from keras_convnets.core.parallel import thread_count
 from keras_convnets.models.layers.backend import require_tensorflow
 from keras_convnets.runtime.hardware import take_gpu_memory_as_needed
 from keras_convnets.runtime.signals import reclaim_sigterm
-
-T = TypeVar("T")
 
 
 def choose_strategy(
@@ -152,7 +150,7 @@ class Replicas:
     def barrier(self) -> None:
         self.gather(0)
 
-    def on_chief(self, action: Callable[[], T]) -> T | None:
+    def on_chief[T](self, action: Callable[[], T]) -> T | None:
         """Do something, such as writing files, on one worker only, while the others wait."""
         result = action() if 0 in self.local_ids else None
         self.barrier()

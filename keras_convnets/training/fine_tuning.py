@@ -90,7 +90,8 @@ def start_fine_tuning(solution: Solution, data: TrainingSet, network: Network) -
 
         return FeatureSamples(images.targets, len(data.classes), len(views), read)
 
-    return Parts(*map(samples, images_by_role(data, split), (head.settings.views, [0], [0])))
+    views = head.settings.views, [0], [0]
+    return Parts(*map(samples, images_by_role(data, split), views, strict=True))
 
 
 def _is_better(

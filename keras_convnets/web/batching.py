@@ -3,14 +3,12 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from keras_convnets.core.parallel import WORKERS
 
-R = TypeVar("R")
 
-
-class Batcher(Generic[R]):
+class Batcher[R]:
     """Prepares items in threads, and runs one batch at a time of those that are ready.
 
     No item waits for company: a batch is whatever became ready while the last one ran.

@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from pydantic import BaseModel, ValidationError
 from starlette.concurrency import run_in_threadpool
@@ -56,9 +56,6 @@ class _ChangeRequest(BaseModel):
     changes: list[Change]  # with ids for files
 
 
-Body = TypeVar("Body", bound=BaseModel)
-
-
 def _id_of(file: str) -> str:
     """The same after a restart, so that a page which stayed open still means the same images."""
     return hashlib.sha256(os.fsencode(file)).hexdigest()[:20]
@@ -80,7 +77,9 @@ class Labeller:
             self._post("/labels", _ChangeRequest, self._change),
         ]
 
-    def _post(self, path: str, kind: type[Body], answer: Callable[[Body], Any]) -> Route:
+    def _post[Body: BaseModel](
+        self, path: str, kind: type[Body], answer: Callable[[Body], Any]
+    ) -> Route:
         def in_turn(body: bytes) -> Response:
             try:
                 with self._lock:

@@ -92,7 +92,7 @@ def decode(
             with open_file(source) as file:
                 return _from_file(file, min_side, white_level)
         return _from_array(np.asarray(source), white_level)
-    except (ImageError, MemoryError):
+    except ImageError, MemoryError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise ImageError(TOO_LARGE) from error

@@ -118,7 +118,7 @@ class ImageSet:
     def digests(self) -> np.ndarray:
         return as_numbers([image.digest for image in self.images])
 
-    def subset(self, rows: np.ndarray) -> "ImageSet":
+    def subset(self, rows: np.ndarray) -> ImageSet:
         """By a mask, or by indices."""
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows
         return ImageSet([self.images[row] for row in rows.tolist()], self.targets[rows], self.cache)

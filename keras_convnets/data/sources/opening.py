@@ -5,7 +5,7 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from keras_convnets.core.console import note
 from keras_convnets.core.errors import UserError, some_of
@@ -26,7 +26,7 @@ from keras_convnets.data.sources.tables.label_file import TEXT_SUFFIXES, WORKBOO
 from keras_convnets.data.sources.tables.table import read_label_table
 
 # A path, "tfds:NAME", (images, labels), a tf.data.Dataset, or a DataFrame.
-Data: TypeAlias = Any
+type Data = Any
 
 _TFDS_MARKER = "dataset_info.json"
 _KINDS = "a folder of class folders, a CSV or Excel file of path and label, or tfds:NAME"

@@ -4,21 +4,9 @@ TensorFlow's own resize places its filter in float32, so some pixels round the o
 grey level in a fifth of the pixels is enough to move a real network's probabilities by a hundredth.
 """
 
-from functools import cache
-
-import numpy as np
 import tensorflow as tf
-from PIL import Image
 
 _WEIGHT_UNIT = 2**22  # Pillow's weights are whole multiples of one over this
-
-
-@cache
-def _pillow_may_start_with_columns() -> bool:
-    """Pillow 13 does, if that pass shrinks the image much more. Earlier ones start with rows."""
-    tall = Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 9), np.uint8))
-    bilinear = Image.Resampling.BILINEAR
-    return tall.resize((7, 7), bilinear) != tall.resize((7, 30), bilinear).resize((7, 7), bilinear)
 
 
 def cut(image: tf.Tensor, size: tuple[tf.Tensor | int, ...], window: tf.Tensor) -> tf.Tensor:
@@ -28,9 +16,7 @@ def cut(image: tf.Tensor, size: tuple[tf.Tensor | int, ...], window: tf.Tensor) 
     """
     new = tf.stack(size)
     fewer_rows, fewer_columns = tf.unstack(tf.shape(image)[:2] - new, 2)
-    columns_first = (
-        fewer_rows > tf.maximum(0, 2 * fewer_columns)
-    ) & _pillow_may_start_with_columns()
+    columns_first = fewer_rows > tf.maximum(0, 2 * fewer_columns)  # as Pillow chooses
 
     def turned(pixels: tf.Tensor) -> tf.Tensor:
         return tf.cond(columns_first, lambda: tf.transpose(pixels, (1, 0, 2)), lambda: pixels)

@@ -26,7 +26,7 @@ class Scores(NamedTuple):
     novelty: np.ndarray  # (images, 1): above 1 for an image unlike the training data
 
     @classmethod
-    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
+    def joined(cls, parts: Sequence[Scores]) -> Scores:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -74,7 +74,7 @@ class Predictor:
         """How many multiplications of one crop would be quicker in bfloat16 on this machine."""
         return 0
 
-    def in_precision(self, precision: str) -> "Predictor":
+    def in_precision(self, precision: str) -> Predictor:
         """The same classifier in that precision. An export keeps the one it was written in."""
         return self
 

@@ -99,7 +99,7 @@ class KerasPredictor(Predictor):
     def bfloat16_multiplications(self) -> int:
         return self.multiplications if fastest_precision() == "bfloat16" else 0
 
-    def in_precision(self, precision: str) -> "KerasPredictor":
+    def in_precision(self, precision: str) -> KerasPredictor:
         return self._copies.get(
             precision, lambda: KerasPredictor(for_inference(self.model, precision), precision)
         )
@@ -123,7 +123,7 @@ class KerasPredictor(Predictor):
         return sum(counts)
 
 
-_predictors: "weakref.WeakKeyDictionary[keras.Model, KerasPredictor]" = weakref.WeakKeyDictionary()
+_predictors: weakref.WeakKeyDictionary[keras.Model, KerasPredictor] = weakref.WeakKeyDictionary()
 _predictors_lock = threading.Lock()
 
 

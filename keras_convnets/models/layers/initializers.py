@@ -35,7 +35,7 @@ class KernelInitializer(keras.initializers.VarianceScaling):
         return {"scale": self.scale}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "KernelInitializer":
+    def from_config(cls, config: dict[str, Any]) -> KernelInitializer:
         return cls(config["scale"])
 
     def __call__(self, shape: Shape, dtype: str | None = None) -> Tensor:

@@ -62,12 +62,6 @@ class LocalResponseNorm(keras.layers.Layer):
 class BatchNorm(keras.layers.BatchNormalization):
     """Batch norm that is one fused kernel on a single replica, and synchronised on several."""
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**_without_renorm(kwargs))
-
-    def get_config(self) -> dict[str, Any]:
-        return _without_renorm(super().get_config())
-
     def call(self, x: Tensor, training: bool | None = None) -> Tensor:
         if not ON_TENSORFLOW:
             return super().call(x, training=training)
@@ -107,11 +101,6 @@ class BatchNorm(keras.layers.BatchNormalization):
         variance = tf.reduce_sum(squares + counts * tf.square(means - mean), 0) / total
         factor = self.gamma.value * tf.math.rsqrt(variance + self.epsilon)
         return tf.cast((values - mean) * factor + self.beta.value, x.dtype), mean, variance
-
-
-def _without_renorm(config: dict[str, Any]) -> dict[str, Any]:
-    """Recent Keras saves these keys, which this class ignores and Keras 3.13 refuses."""
-    return {key: value for key, value in config.items() if not key.startswith("renorm")}
 
 
 def _values_per_channel(x: Tensor) -> Tensor:

@@ -35,4 +35,4 @@ class Callbacks(keras.callbacks.CallbackList):
         restores = any(
             getattr(c, "restore_best_weights", False) and c.best_weights for c in self.callbacks
         )
-        return restores or not all(map(np.array_equal, before, self.model.weights))
+        return restores or not all(map(np.array_equal, before, self.model.weights, strict=False))

@@ -134,4 +134,4 @@ def stepped_parts(data: TrainingSet, split: Split, network: Network) -> Parts:
             store.add((role, *divmod(number, views)), maps)
         return FeatureSamples(images.targets, samples.classes, views, lambda *at: store[role, *at])
 
-    return Parts(*map(frozen, Role, images_by_role(data, split)))
+    return Parts(*map(frozen, Role, images_by_role(data, split), strict=True))

@@ -3,14 +3,13 @@
 import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
-from typing import TypeAlias
 
 from keras_convnets.core.errors import UserError, require_choice
 from keras_convnets.data.sources.tables.headings import letters
 
 # "ROLE:NAME,...", or a dict from each role to a name or several.
-ColumnsLike: TypeAlias = str | Mapping[str, str | Sequence[str]]
-Columns: TypeAlias = dict[str, list[str]]  # the names under each key
+type ColumnsLike = str | Mapping[str, str | Sequence[str]]
+type Columns = dict[str, list[str]]  # the names under each key
 
 ROLES = ("path", "label", "split", "group", "ignore")
 # These are followed by a cell's text, as in "no:-1" and "val:0", and not by a heading.

@@ -48,7 +48,7 @@ def _python_lists(cells: list[str]) -> Reading | None:
         # NumPy prints an array without commas, and Python would join the strings.
         texts = {cell: re.sub(r"(?<=['\"\d])\s+(?=['\"])", ",", cell) for cell in cells}
         return {cell: tuple(map(str, ast.literal_eval(text))) for cell, text in texts.items()}
-    except (ValueError, SyntaxError, TypeError):
+    except ValueError, SyntaxError, TypeError:
         return {cell: _parts(cell[1:-1], "," if "," in cell else " ") for cell in cells}
 
 
