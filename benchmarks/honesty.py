@@ -51,9 +51,7 @@ class Pool:
     """A data set whose val/ is embedded once, for any number of runs on parts of its train/."""
 
     def __init__(self, data: Path, weights: str, scratch: Path) -> None:
-        # What the default recipe comes to with so few images.
-        settings = {"weights": weights, "views": 4}
-        recipe = load_recipe("linear-probe", settings).for_this_machine()
+        recipe = load_recipe("linear-probe", {"weights": weights}).for_this_machine()
         self._whole, self._recipe = frame(open_data(data), recipe)
         replicas, whole = Replicas(choose_strategy()), self._whole
         self._network = Network(self._recipe, outputs_for(whole), whole.spec, replicas)

@@ -131,6 +131,7 @@ def test_dense_scores_equal_the_fully_convolutional_model(everywhere):
     assert everywhere
 
 
+@pytest.mark.slow
 def test_training_on_two_replicas_is_repeatable_and_as_by_direct_convolution(
     shapes, tmp_path, request
 ):

@@ -77,6 +77,7 @@ def test_signals_save_and_the_run_continues_exactly(shapes, tmp_path, unbroken):
     assert state_of(tmp_path) == unbroken
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_whole(shapes, tmp_path, unbroken):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     fill = at_step(9, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1])))

@@ -173,6 +173,7 @@ def test_float16_skips_a_step_whose_gradients_overflow():
     assert not np.array_equal(model.get_weights()[0], before[0])
 
 
+@pytest.mark.slow
 def test_the_step_compiles_with_xla(monkeypatch):
     plain = stepper_for(model="vgg11-bn")[0].step(whole_batch(), 1.0, 1, 1.0)
     monkeypatch.setattr(Replicas, "is_one_gpu", True)

@@ -56,6 +56,7 @@ def strips(folder, good, faulty, seed):
     return folder
 
 
+@pytest.mark.slow
 def test_a_rare_defect_at_the_edge_of_a_strip_is_found_also_through_each_export(transfer, tmp_path):
     data, unseen = strips(tmp_path / "parts", 95, 5, 0), strips(tmp_path / "unseen", 10, 10, 1)
     model = kc.train(data, tmp_path / "run", **{**transfer, "image_size": 64})

@@ -27,6 +27,7 @@ def probe(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_search_reuses_features_resumes_and_writes_a_recipe_that_repeats_its_score(
     shapes, probe, tmp_path, monkeypatch
 ):

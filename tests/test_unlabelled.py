@@ -169,6 +169,15 @@ def test_from_suggestions_to_a_model_that_knows_what_it_learned_from(copy, setti
     assert "unlabelled images was" in cli(*command[:4])[2]
 
 
+@pytest.mark.parametrize("images", [1, 2, 5])
+def test_a_tiny_folder_and_stated_groups_give_one_image_of_each(images, settings, tmp_path):
+    for number, image in enumerate(textures(images, 0)):
+        Image.fromarray(image).save(tmp_path / f"part{number // 2}_{number}.png")
+    asked = kc.suggest(tmp_path, group=r"(part\d)_", **settings)
+    parts = [s.file.rpartition("_")[0] for s in asked]
+    assert len(parts) == len(set(parts)) == (images + 1) // 2
+
+
 def test_random_labels_score_as_chance_though_the_pool_has_copies_of_them(settings, tmp_path):
     images = textures(90, 0)
     for number, image in enumerate(images):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from keras_convnets.core.console import note
 from keras_convnets.core.errors import UserError
 from keras_convnets.core.outputs import OutputSpec
 from keras_convnets.core.parallel import chunks
@@ -72,7 +73,7 @@ class FolderEmbedder:
         return Embedded(
             [file_key(image.example.name) for image in images],
             unit_rows(joint_vectors(own, teacher, images)),
-            unlabelled_groups(images, ScaledFeatures.fit(own.store, images)),
+            unlabelled_groups(images, ScaledFeatures.fit(own.store, images), self._recipe.group),
         )
 
 
@@ -103,6 +104,7 @@ class BackgroundEmbedding(threading.Thread):
                 raise UserError("None of the files is a usable image.")
         except Exception as error:  # nobody waits for this thread, so the page must tell
             self.error = str(error)
+            note(f"Error: {error}")
             if not isinstance(error, UserError | OSError):
                 raise
 

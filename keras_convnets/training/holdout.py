@@ -97,8 +97,11 @@ def groups_of_shots(
     return join_groups([*links, *shots], targets), bool(len(shots.bursts))
 
 
-def unlabelled_groups(images: Sequence[Checked], features: Features) -> np.ndarray:
-    return groups_of_shots(find_links(images, None), features, np.zeros(len(images), int))[0]
+def unlabelled_groups(
+    images: Sequence[Checked], features: Features, pattern: str | None = None
+) -> np.ndarray:
+    """As `groups_of_shots`, without labels. `pattern` is the recipe's `group`."""
+    return groups_of_shots(find_links(images, pattern), features, np.zeros(len(images), int))[0]
 
 
 def _announce_groups(groups: np.ndarray, in_bursts: bool) -> None:

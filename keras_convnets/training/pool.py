@@ -31,6 +31,8 @@ def label_pool(data: TrainingSet, embedder: Embedder, network: Network) -> Label
     # More would cost the solver its covariances, which are worth more than the further images.
     room = MAX_KERNEL_ROWS // views - len(train)
     if not (pool := data.pool[: room if room >= 0 else len(train)]):
+        if data.dataset.pool:
+            note("No unlabelled image is used: none is new, or the solver is full.")
         return None
     everything = [*train, *data.foreign, *pool]
     items = [ImageView(image, view) for image in pool for view in range(views)]
