@@ -40,9 +40,9 @@ class Shots(NamedTuple):
 
 def sketch(features: np.ndarray) -> np.ndarray:
     """From (images, features) to shorter rows with nearly the same cosines: a count sketch."""
-    signs = np.random.default_rng(0).choice([-1, 1], features.shape[1]).astype(np.float32)
-    width = min(len(signs), _SKETCH_WIDTH)
-    padded = np.pad(features * signs, [(0, 0), (0, -len(signs) % width)])
+    count, width = features.shape[1], min(features.shape[1], _SKETCH_WIDTH)
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), count)
+    padded = np.pad(features * signs, [(0, 0), (0, -count % width)])
     return padded.reshape(len(features), padded.shape[1] // width, width).sum(1)
 
 
