@@ -225,7 +225,7 @@ def finish(workers):
 @pytest.mark.slow
 def test_two_workers_equal_one_device(shapes, tmp_path, start_workers):
     settings, one, two = (
-        {**EXACT, "model": "googlenet-bn", "epochs": 1},
+        {**EXACT, "model": "googlenet-bn-4a", "epochs": 1},
         tmp_path / "1",
         tmp_path / "2",
     )
