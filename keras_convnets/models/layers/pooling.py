@@ -44,10 +44,13 @@ class GridAveragePool(keras.layers.Layer):
         return ops.cast(inside / ops.sum(inside, axis=1, keepdims=True), self.compute_dtype)
 
     def call(self, x: Tensor) -> Tensor:
-        _, height, width, _ = ops.shape(x)
-        x = ops.matmul(ops.transpose(x, (0, 3, 1, 2)), ops.transpose(self._cells(width)))
-        x = ops.matmul(ops.transpose(x, (0, 1, 3, 2)), ops.transpose(self._cells(height)))
-        return ops.transpose(x, (0, 3, 2, 1))
+        for _axis in ("width", "height"):
+            # As a plain product: one on a batch would ask for its size, which phones' GPUs cannot.
+            _, kept, pooled, channels = ops.shape(x)
+            rows = ops.reshape(ops.transpose(x, (0, 1, 3, 2)), (-1, pooled))
+            cells = ops.matmul(rows, ops.transpose(self._cells(pooled)))
+            x = ops.transpose(ops.reshape(cells, (-1, kept, channels, self.side)), (0, 3, 1, 2))
+        return x
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape[0], self.side, self.side, input_shape[3]
