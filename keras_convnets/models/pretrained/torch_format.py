@@ -17,6 +17,7 @@ from keras_convnets.core.architectures import INCEPTION_BLOCKS, OUTPUT_LAYER
 from keras_convnets.core.errors import UserError, import_extra, some_of
 from keras_convnets.core.specs import ImageSpec
 from keras_convnets.models.layers.backend import Tensor
+from keras_convnets.models.pretrained.legacy_pth import read_legacy_pth
 from keras_convnets.models.pretrained.weights import Arrays
 
 State = dict[str, np.ndarray]  # the functions below remove each tensor that they use
@@ -52,15 +53,22 @@ def read_safetensors_prefix(path: Path, size: int) -> tuple[Arrays, ImageSpec]:
 
 def read_pth(path: Path) -> tuple[Arrays, ImageSpec]:
     torch = import_extra("torch", "torch")
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"
     try:
         # weights_only admits tensors and plain containers, and runs no code from the file.
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        content = (
+            torch.load(path, map_location="cpu", weights_only=True)
+            if is_zip
+            else read_legacy_pth(path)
+        )
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path} holds more than tensors, such as a whole pickled model, so it cannot be "
             "read safely. Save the model's state_dict() instead."
         ) from error
-    tensors = {k: v for k, v in _unwrapped(content, path).items() if torch.is_tensor(v)}
+    state = _unwrapped(content, path).items()
+    tensors = {k: torch.as_tensor(v) for k, v in state if isinstance(v, torch.Tensor | np.ndarray)}
     return _convert({key: value.detach().float().numpy() for key, value in tensors.items()}, path)
 
 
