@@ -13,6 +13,8 @@ from tests.support import SHARED, TINY, small, write_shapes
 EXTRAS = ("ai_edge_litert", "keras_tuner", "onnxruntime", "tensorflow_datasets", "tf2onnx")
 MISSING_EXTRAS = [name for name in EXTRAS if not find_spec(name)]
 
+# The peers download too, and fail on a timeout of years.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"
 # Commands in processes of their own must round as this one does.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(uses_onednn()))
 # Must come before TensorFlow's first operation.

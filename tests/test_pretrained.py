@@ -17,6 +17,7 @@ import keras_convnets as kc
 from keras_convnets.core.specs import ImageSpec
 from keras_convnets.data.images.geometry import decode_for, own_view
 from keras_convnets.models.pretrained import catalog, download, loading
+from keras_convnets.models.pretrained.legacy_pth import read_legacy_pth
 from keras_convnets.models.registry import BUILDERS
 from tests.support import CLASSES, QuietHandler, onnx_session, patterns, randomise, serving, small
 
@@ -52,7 +53,7 @@ def publish(tmp_path, monkeypatch):
     monkeypatch.setenv("KERAS_CONVNETS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)  # loopback is allowed
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 10)  # as by default
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 2**31)  # as some set it
     with serving(tmp_path / "site", Hub) as url:
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -146,6 +147,27 @@ def test_torchvisions_googlenet(publish, crops):
             torch_logits(theirs, images),
         )
     assert len(kc.GoogLeNet(**options, aux_heads=True, classes=5).outputs) == 3
+
+
+@slow
+def test_an_early_torch_file_is_read_exactly_and_runs_no_code(tmp_path):
+    import torch
+
+    path, values = tmp_path / "early.pth", torch.rand(4, 6)
+    state = {
+        "whole": torch.nn.Parameter(values),
+        "view": values[1:, ::2].T,
+        "count": torch.tensor(3),
+    }
+    torch.save({"model": state, "epoch": 2}, path, _use_new_zipfile_serialization=False)
+    for name, array in read_legacy_pth(path)["model"].items():
+        np.testing.assert_array_equal(array, state[name].detach())
+    path.write_bytes(path.read_bytes()[:-4])
+    with pytest.raises(kc.UserError, match="cut short"):
+        kc.VGG11(weights=path)
+    torch.save(torch.nn.Linear(2, 2), path, _use_new_zipfile_serialization=False)
+    with pytest.raises(kc.UserError, match="more than tensors"):
+        kc.VGG11(weights=path)
 
 
 @slow

@@ -104,6 +104,7 @@ def blood(shared, googlenet_weights, tmp_path_factory):
 
 def test_a_solved_head_is_accurate_calibrated_and_unsure_of_photos(blood, shared, photos):
     result = kc.evaluate(blood, shared / "data/blood").to_dict()
+    assert result["answers"] == read_record(blood)["result"]["answers"]
     assert result["top1"] > 0.92 and result["calibration_error"] < 0.05 and result["unsure"] < 0.08
     assert answers(kc.predict(blood, photos[:40])).count(None) >= 38
 
@@ -111,8 +112,10 @@ def test_a_solved_head_is_accurate_calibrated_and_unsure_of_photos(blood, shared
 @pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
 def test_int8_keeps_the_accuracy_and_what_is_familiar(suffix, blood, shared, tmp_path):
     path = kc.export(blood, tmp_path / f"m{suffix}", quantize="int8").path
-    ours, original = (kc.evaluate(m, shared / "data/blood").to_dict() for m in (path, blood))
-    assert original["answers"] == read_record(blood)["result"]["answers"]
+    ours, original = (
+        kc.evaluate(path, shared / "data/blood").to_dict(),
+        read_record(blood)["result"],
+    )
     assert ours["top1"] > original["top1"] - 0.02 and ours["unsure"] < 0.08
 
 

@@ -5,6 +5,7 @@ import http.client
 import shutil
 import urllib.request
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import tenacity
@@ -15,6 +16,7 @@ from keras_convnets.core.files import cache_folder, replacing
 from keras_convnets.models.pretrained.catalog import Prefix, WeightSet
 
 _TIMEOUT_SECONDS = 60
+_LONGEST_WAIT_SECONDS = 86_400
 _BUSY_STATUSES = (429, 500, 502, 503, 504)
 
 
@@ -85,7 +87,10 @@ def _from_hub(record: WeightSet, prefix: Prefix | None) -> Path:
             _verify(start, prefix.digest)
             return start
     import huggingface_hub as hub  # slow to import, and most programs never download
+    from huggingface_hub import constants
 
+    # The environment may ask for a longer wait than the Hub's HTTP client can represent.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT_SECONDS)
     cached = hub.try_to_load_from_cache(record.location, record.filename, revision=record.revision)
     if isinstance(cached, str):
         return Path(cached)
@@ -95,7 +100,8 @@ def _from_hub(record: WeightSet, prefix: Prefix | None) -> Path:
         if prefix:
             return _prefix_from_hub(address, prefix, start)
         # The Hub's ETag for a large file is its SHA-256.
-        digest = record.digest or f"sha256:{hub.get_hf_file_metadata(address).etag}"
+        metadata = partial(hub.get_hf_file_metadata, address, timeout=_TIMEOUT_SECONDS)
+        digest = record.digest or f"sha256:{metadata().etag}"
         path = Path(hub.hf_hub_download(record.location, record.filename, revision=record.revision))
     except Exception as error:  # its HTTP client's errors share no base class with OSError
         raise OSError(error) from error
