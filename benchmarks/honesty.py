@@ -52,9 +52,10 @@ class Pool:
 
     def __init__(self, data: Path, weights: str, scratch: Path) -> None:
         recipe = load_recipe("linear-probe", {"weights": weights}).for_this_machine()
-        self._whole, self._recipe = frame(open_data(data), recipe)
+        self._whole, sized = frame(open_data(data), recipe)
+        self._recipe = recipe.with_settings({"image_size": sized.image_size})
         replicas, whole = Replicas(choose_strategy()), self._whole
-        self._network = Network(self._recipe, outputs_for(whole), whole.spec, replicas)
+        self._network = Network(sized, outputs_for(whole), whole.spec, replicas)
         features = embed(whole, self._network)
         rows = np.arange(len(whole.validation))
         self._validation = features.of(whole.validation.images).unscaled(0, rows)
@@ -67,7 +68,8 @@ class Pool:
         self, files: list[Path], targets: list[int]
     ) -> tuple[TrainingSet, ScaledFeatures]:
         labels = [self._whole.classes.names[target] for target in targets]
-        data, _ = frame(open_data((files, labels)), self._recipe)
+        # The views follow the number of images.
+        data, self._network.recipe = frame(open_data((files, labels)), self._recipe)
         return data, embed(data, self._network)
 
     def draw(self, per_class: int, kind: str, seed: int) -> Draw:
@@ -90,7 +92,7 @@ class Pool:
             labels += [target] * len(shots)
 
         data, features = self._embedded(files, labels)
-        solution = solve(features, data, self._recipe)
+        solution = solve(features, data, self._network.recipe)
         outcome = solved_outcome(solution, data, self._network)
         outputs, split, scores = outcome.outputs, outcome.split, outcome.scores
 

@@ -116,6 +116,7 @@ def test_mirroring_is_dropped_where_it_changes_the_class(transfer, tmp_path, cap
         ({"model": "vgg16"}, 240, 300, (224, 2)),
         ({"base": "mobile"}, 240, 300, (224, 4)),
         ({"base": "linear-probe"}, 240, 300, (224, 2)),
+        ({"base": "linear-probe"}, 240, 70, (224, 4)),
     ],
 )
 def test_googlenet_spends_its_arithmetic_on_pixels_first(settings, side, images, expected):
@@ -169,7 +170,7 @@ def test_fine_tuning_that_does_harm_leaves_exactly_the_solved_model(
     monkeypatch.setenv("KERAS_CONVNETS_CACHE", str(tmp_path / "cache"))
     data = shapes / "train"
     tuned = kc.train(data, tmp_path / "a", **transfer, views=2, epochs=1, learning_rate=rate)
-    solved = kc.train(data, tmp_path / "b", **transfer, recipe="linear-probe")
+    solved = kc.train(data, tmp_path / "b", **transfer, views=2, recipe="linear-probe")
     for ours, theirs in zip(tuned.get_weights(), solved.get_weights(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
 

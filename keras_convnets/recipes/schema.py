@@ -30,6 +30,8 @@ _MAX_IMAGES_FOR_MORE_VIEWS = {"googlenet": [3200, 2100, 1600], "vgg": [1200, 260
 # arithmetic on this side first, up to so many images. VGG gains more from views.
 _LARGER_SIDE, _MAX_IMAGES_FOR_LARGER_SIDE = 352, 3200
 _MAX_IMAGES_FOR_MORE_LARGER_VIEWS = [1300, 850]
+# Among so few, only a zoomed view shows which are cropped copies. So no recipe saves on views.
+_FEW_IMAGES = 200
 
 
 class Affects(Enum):
@@ -247,7 +249,7 @@ class Recipe(BaseModel):
             if self.image_size == "auto" and shape and math.prod(shape) > 2 * PAPER_CROP**2:
                 limits = _MAX_IMAGES_FOR_MORE_LARGER_VIEWS
             views = 1 + sum(images <= limit for limit in limits)
-            sized["views"] = views if self.takes_steps else min(views, 2)
+            sized["views"] = views if self.takes_steps or images <= _FEW_IMAGES else min(views, 2)
         return self.model_copy(update=sized)
 
 
