@@ -142,7 +142,7 @@ def test_fewer_images_get_more_views_and_vgg_fewer_than_googlenet():
 
     assert views("transfer", "googlenet") == [4, 4, 1]
     assert views("transfer", "vgg16") == [4, 2, 1]
-    assert views("linear-probe", "googlenet") == [2, 2, 1]
+    assert views("linear-probe", "googlenet") == [4, 2, 1]
 
 
 def test_weights_imply_their_network_unless_it_is_stated(run):
