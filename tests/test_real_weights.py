@@ -112,10 +112,8 @@ def test_a_solved_head_is_accurate_calibrated_and_unsure_of_photos(blood, shared
 @pytest.mark.parametrize("suffix", [".tflite", ".onnx"])
 def test_int8_keeps_the_accuracy_and_what_is_familiar(suffix, blood, shared, tmp_path):
     path = kc.export(blood, tmp_path / f"m{suffix}", quantize="int8").path
-    ours, original = (
-        kc.evaluate(path, shared / "data/blood").to_dict(),
-        read_record(blood)["result"],
-    )
+    ours = kc.evaluate(path, shared / "data/blood").to_dict()
+    original = read_record(blood)["result"]
     assert ours["top1"] > original["top1"] - 0.02 and ours["unsure"] < 0.08
 
 

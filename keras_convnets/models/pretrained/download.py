@@ -5,7 +5,6 @@ import http.client
 import shutil
 import urllib.request
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import tenacity
@@ -99,9 +98,8 @@ def _from_hub(record: WeightSet, prefix: Prefix | None) -> Path:
         address = hub.hf_hub_url(record.location, record.filename, revision=record.revision)
         if prefix:
             return _prefix_from_hub(address, prefix, start)
-        # The Hub's ETag for a large file is its SHA-256.
-        metadata = partial(hub.get_hf_file_metadata, address, timeout=_TIMEOUT_SECONDS)
-        digest = record.digest or f"sha256:{metadata().etag}"
+        if not (digest := record.digest):  # the Hub's ETag for a large file is its SHA-256
+            digest = f"sha256:{hub.get_hf_file_metadata(address, timeout=_TIMEOUT_SECONDS).etag}"
         path = Path(hub.hf_hub_download(record.location, record.filename, revision=record.revision))
     except Exception as error:  # its HTTP client's errors share no base class with OSError
         raise OSError(error) from error

@@ -56,12 +56,10 @@ def read_pth(path: Path) -> tuple[Arrays, ImageSpec]:
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
     try:
-        # weights_only admits tensors and plain containers, and runs no code from the file.
-        content = (
-            torch.load(path, map_location="cpu", weights_only=True)
-            if is_zip
-            else read_legacy_pth(path)
-        )
+        if is_zip:  # weights_only admits tensors and plain containers, and runs no code
+            content = torch.load(path, map_location="cpu", weights_only=True)
+        else:
+            content = read_legacy_pth(path)
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path} holds more than tensors, such as a whole pickled model, so it cannot be "
