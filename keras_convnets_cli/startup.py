@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 import keras_convnets
+from keras_convnets.runtime import cpu
 
 _IS_QUIET = os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "0"
 # Keras imports these if they are installed, which takes seconds, though no command needs that.
@@ -31,8 +32,7 @@ def _configure_process() -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     # TensorFlow leaves oneDNN off on plain AVX2, where it trains twice as fast. The choice holds
     # for a whole process and can stall other people's code, so the library does not make it.
-    processor = Path("/proc/cpuinfo")
-    if "tensorflow" not in sys.modules and processor.exists() and "avx2" in processor.read_text():
+    if "tensorflow" not in sys.modules and "avx2" in cpu.flags():
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if _IS_QUIET:
         _silence_native_logs()

@@ -7,7 +7,7 @@ import tensorflow as tf
 from hypothesis import settings
 
 import keras_convnets as kc
-from keras_convnets.runtime.hardware import uses_onednn
+from keras_convnets.runtime.cpu import uses_onednn
 from tests.support import SHARED, TINY, small, write_shapes
 
 EXTRAS = ("ai_edge_litert", "keras_tuner", "onnxruntime", "tensorflow_datasets", "tf2onnx")

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import keras_convnets as kc
-from keras_convnets.runtime import hardware, stalls
+from keras_convnets.runtime import cpu, hardware, stalls
 from tests.support import patterns, probabilities, run_python, small
 
 ON_AVX2 = {"TF_ENABLE_ONEDNN_OPTS": "1", "ONEDNN_MAX_CPU_ISA": "AVX2", "ONEDNN_VERBOSE": "1"}
@@ -79,7 +79,7 @@ def test_a_server_runs_one_image_neither_slowly_nor_twice(solved_run, shapes, tm
 def test_the_second_copy_changes_no_result(monkeypatch, tmp_path):
     def results(guarded):
         monkeypatch.setattr(hardware, "vector_bits", lambda: 256)
-        monkeypatch.setattr(hardware, "uses_onednn", lambda: guarded)
+        monkeypatch.setattr(cpu, "uses_onednn", lambda: guarded)
         model, images = small(kc.VGG11), patterns(3, 32)
         found = [probabilities(kc.predict(model, batch)) for batch in (images[:1], images)]
         return [*found, kc.explain(model, images[0], tmp_path)[0].heatmap]
@@ -102,20 +102,20 @@ def test_padding_beforehand_equals_the_convolutions_own(size):
 )
 def test_onednn_follows_the_variable_or_else_the_processor(choice, flags, is_on, monkeypatch):
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", choice)
-    monkeypatch.setattr(hardware, "_cpu_flags", lambda: {flags})
-    assert hardware.uses_onednn.__wrapped__() == is_on
+    monkeypatch.setattr(cpu, "flags", lambda: {flags})
+    assert cpu.uses_onednn.__wrapped__() == is_on
 
 
 def test_onednn_is_advised_only_to_those_who_have_not_chosen(monkeypatch):
-    monkeypatch.setattr(hardware, "_cpu_flags", lambda: {"avx2"})
+    monkeypatch.setattr(cpu, "flags", lambda: {"avx2"})
     monkeypatch.setattr(hardware, "vector_bits", lambda: 256)
-    monkeypatch.setattr(hardware, "uses_onednn", lambda: False)
+    monkeypatch.setattr(cpu, "uses_onednn", lambda: False)
     assert not hardware.overlooks_onednn()
     monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS")
     assert hardware.overlooks_onednn()
 
 
-@pytest.mark.skipif("avx2" not in hardware._cpu_flags(), reason="needs AVX2")
+@pytest.mark.skipif("avx2" not in cpu.flags(), reason="needs AVX2")
 def test_the_command_line_switches_onednn_on():
     code = """
 import os

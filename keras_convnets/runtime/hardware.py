@@ -9,29 +9,10 @@ from pathlib import Path
 
 import tensorflow as tf
 
-_CPU_INFO = Path("/proc/cpuinfo")
-_CPU_BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16"}
-_ONEDNN_FLAGS = {"avx_vnni", "avx512_vnni", *_CPU_BFLOAT16_FLAGS}
+from keras_convnets.runtime import cpu
+
 # What NVIDIA's driver provides on Linux, and under WSL.
 _NVIDIA_DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
-
-
-def _cpu_flags() -> set[str]:
-    """What the processor has, as far as Linux tells."""
-    return set(_CPU_INFO.read_text().split()) if _CPU_INFO.exists() else set()
-
-
-def _usable_flags() -> set[str]:
-    is_limited = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper().startswith("AVX2")
-    return set() if is_limited else _cpu_flags()
-
-
-@cache
-def uses_onednn() -> bool:
-    """Whether TensorFlow runs oneDNN's kernels on an x86 processor, by its rule in port.cc."""
-    if choice := os.environ.get("TF_ENABLE_ONEDNN_OPTS"):
-        return choice.lower() in ("1", "true")
-    return platform.system() == "Windows" or bool(_ONEDNN_FLAGS & _cpu_flags())
 
 
 @cache
@@ -42,7 +23,7 @@ def fastest_precision() -> str:
         details = map(tf.config.experimental.get_device_details, gpus)
         oldest = min(detail.get("compute_capability", (0, 0)) for detail in details)
         return "bfloat16" if oldest >= (8, 0) else "float16" if oldest >= (7, 0) else "float32"
-    return "bfloat16" if _CPU_BFLOAT16_FLAGS & _usable_flags() else "float32"
+    return "bfloat16" if cpu.BFLOAT16_FLAGS & cpu.usable_flags() else "float32"
 
 
 @cache
@@ -50,13 +31,13 @@ def vector_bits() -> int | None:
     """The width of the x86 vectors that networks run on; None on a GPU or another processor."""
     if tf.config.get_visible_devices("GPU") or platform.machine() not in ("x86_64", "AMD64"):
         return None
-    return 512 if "avx512f" in _usable_flags() else 256
+    return 512 if "avx512f" in cpu.usable_flags() else 256
 
 
 def overlooks_onednn() -> bool:
     """Whether TensorFlow leaves oneDNN off where it would be quicker, and nobody chose that."""
     is_open = "TF_ENABLE_ONEDNN_OPTS" not in os.environ
-    return is_open and not uses_onednn() and vector_bits() is not None and "avx2" in _cpu_flags()
+    return is_open and not cpu.uses_onednn() and vector_bits() is not None and "avx2" in cpu.flags()
 
 
 def has_unusable_gpu() -> bool:

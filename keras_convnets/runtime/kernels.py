@@ -19,7 +19,8 @@ from keras_convnets.models.layers.normalization import LocalResponseNorm
 from keras_convnets.models.layers.pooling import CovariancePool
 from keras_convnets.models.rewrites import folded_weights, norms_by_convolution
 from keras_convnets.runtime import stalls, winograd
-from keras_convnets.runtime.hardware import uses_onednn, vector_bits
+from keras_convnets.runtime.cpu import uses_onednn
+from keras_convnets.runtime.hardware import vector_bits
 
 # What Winograd's method costs besides its products, in multiplications that take as long. These
 # go by the width of the processor's vectors, since memory does not speed up as arithmetic does.
