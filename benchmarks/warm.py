@@ -8,9 +8,9 @@ from benchmarks.harness import Bench, Contender, report, time_once, time_warm, w
 
 
 def _ours(function: str, **job: object) -> list[Contender]:
-    """With oneDNN, as on the command line; and without, as in Python on plain AVX2."""
+    """With no setting, as in Python; and with oneDNN switched on, as on the command line."""
     contenders = []
-    for name, choice in (("keras_convnets", "1"), ("the same without oneDNN", "0")):
+    for name, choice in (("keras_convnets", ""), ("the same with oneDNN switched on", "1")):
         contenders.append(worker(name, f"ours.{function}", **job))
         contenders[-1].environment = {"TF_ENABLE_ONEDNN_OPTS": choice}
     return contenders[: 1 if job.get("precision") == "bfloat16" else 2]

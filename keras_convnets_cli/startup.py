@@ -30,8 +30,8 @@ def _silence_native_logs() -> None:
 @cache
 def _configure_process() -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    # TensorFlow leaves oneDNN off on plain AVX2, where it trains twice as fast. The choice holds
-    # for a whole process and can stall other people's code, so the library does not make it.
+    # TensorFlow leaves oneDNN off on plain AVX2. The library borrows it for its own graphs, but
+    # a SavedModel or Grad-CAM needs it switched on for the process.
     if "tensorflow" not in sys.modules and "avx2" in cpu.flags():
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if _IS_QUIET:

@@ -7,7 +7,6 @@ import tensorflow as tf
 from hypothesis import settings
 
 import keras_convnets as kc
-from keras_convnets.runtime.cpu import uses_onednn
 from tests.support import SHARED, TINY, small, write_shapes
 
 EXTRAS = ("ai_edge_litert", "keras_tuner", "onnxruntime", "tensorflow_datasets", "tf2onnx")
@@ -15,8 +14,8 @@ MISSING_EXTRAS = [name for name in EXTRAS if not find_spec(name)]
 
 # The peers download too, and fail on a timeout of years.
 os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"
-# Commands in processes of their own must round as this one does.
-os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(uses_onednn()))
+# Commands in processes of their own must round as this one does. Empty is TensorFlow's default.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "")
 # Must come before TensorFlow's first operation.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2

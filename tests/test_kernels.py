@@ -109,7 +109,7 @@ def test_a_convolution_that_a_head_reads_before_its_batch_norm_is_not_folded(nes
 
 def test_constant_kernels_follow_a_change_of_the_weights(monkeypatch):
     monkeypatch.setattr(kernels, "vector_bits", lambda: 256)
-    monkeypatch.setattr(kernels, "uses_onednn", lambda: True)
+    monkeypatch.setattr(kernels.onednn, "runs_our_graphs", lambda: True)
     model, images = small(kc.VGG11), patterns(3, 32)
     for _ in range(2):
         found = probabilities(kc.predict(model, images, protocol="whole"))

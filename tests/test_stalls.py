@@ -5,10 +5,11 @@ import platform
 import numpy as np
 import pytest
 import tensorflow as tf
+from safetensors.numpy import load_file
 
 import keras_convnets as kc
-from keras_convnets.runtime import cpu, hardware, stalls
-from tests.support import patterns, probabilities, run_python, small
+from keras_convnets.runtime import cpu, hardware, onednn, stalls
+from tests.support import assert_same_state, patterns, probabilities, run_python, small
 
 ON_AVX2 = {"TF_ENABLE_ONEDNN_OPTS": "1", "ONEDNN_MAX_CPU_ISA": "AVX2", "ONEDNN_VERBOSE": "1"}
 JOBS = """
@@ -79,7 +80,7 @@ def test_a_server_runs_one_image_neither_slowly_nor_twice(solved_run, shapes, tm
 def test_the_second_copy_changes_no_result(monkeypatch, tmp_path):
     def results(guarded):
         monkeypatch.setattr(hardware, "vector_bits", lambda: 256)
-        monkeypatch.setattr(cpu, "uses_onednn", lambda: guarded)
+        monkeypatch.setattr(onednn, "runs_our_graphs", lambda: guarded)
         model, images = small(kc.VGG11), patterns(3, 32)
         found = [probabilities(kc.predict(model, batch)) for batch in (images[:1], images)]
         return [*found, kc.explain(model, images[0], tmp_path)[0].heatmap]
@@ -106,13 +107,47 @@ def test_onednn_follows_the_variable_or_else_the_processor(choice, flags, is_on,
     assert cpu.uses_onednn.__wrapped__() == is_on
 
 
-def test_onednn_is_advised_only_to_those_who_have_not_chosen(monkeypatch):
+def test_onednn_is_borrowed_only_for_those_who_have_not_chosen(monkeypatch):
     monkeypatch.setattr(cpu, "flags", lambda: {"avx2"})
-    monkeypatch.setattr(hardware, "vector_bits", lambda: 256)
     monkeypatch.setattr(cpu, "uses_onednn", lambda: False)
-    assert not hardware.overlooks_onednn()
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
+    assert not cpu.overlooks_onednn()
     monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS")
-    assert hardware.overlooks_onednn()
+    assert cpu.overlooks_onednn()
+
+
+BORROWING = """
+import sys, numpy as np, keras_convnets as kc
+from keras_convnets.runtime import cpu
+cpu.overlooks_onednn = lambda: sys.argv[2] == "borrow"
+from tests.support import EXACT, TINY, patterns, probabilities, small
+images, folder = patterns(16, 32), sys.argv[1]
+settings = {**TINY, **EXACT, "model": "googlenet-bn-4a", "accumulate": 1}
+trained = kc.train((images, np.arange(16) % 2), folder, **settings)
+stages = small(kc.GoogLeNet, head="stages", aux_heads=False)
+found = [kc.predict(model, x) for model in (trained, stages) for x in (images[:1], images)]
+np.save(folder + "/found.npy", np.concatenate([probabilities(x).ravel() for x in found]))
+served = kc.export(trained, folder + "/served").path
+assert b"_Mkl" not in (served / "saved_model.pb").read_bytes()
+print("\\nthe user's own", flush=True)
+stages.predict(images[:1], verbose=0)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx2" not in cpu.flags(), reason="needs AVX2")
+def test_borrowed_kernels_give_the_plain_results_and_stay_in_our_graphs(tmp_path):
+    off = ON_AVX2 | {"TF_ENABLE_ONEDNN_OPTS": "0"}
+    log, plain = (run_python(BORROWING, tmp_path / x, x, **off) for x in ("borrow", "plain"))
+    ours, users = log.split("the user's own")
+    assert "backward_weights" in ours and "eltwise_relu" in ours and ",convolution,ref" not in ours
+    assert ",convolution," not in users + plain
+    np.testing.assert_allclose(
+        *(np.load(tmp_path / x / "found.npy") for x in ("borrow", "plain")), atol=1e-4
+    )
+    assert_same_state(
+        *(load_file(tmp_path / x / "checkpoint.safetensors") for x in ("plain", "borrow"))
+    )
 
 
 @pytest.mark.skipif("avx2" not in cpu.flags(), reason="needs AVX2")

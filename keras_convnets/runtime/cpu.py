@@ -28,3 +28,19 @@ def uses_onednn() -> bool:
     if choice := os.environ.get("TF_ENABLE_ONEDNN_OPTS"):
         return choice.lower() in ("1", "true")
     return platform.system() == "Windows" or bool(_ONEDNN_FLAGS & flags())
+
+
+def overlooks_onednn() -> bool:
+    """Whether TensorFlow leaves oneDNN off where it would be quicker, and nobody chose that."""
+    return not os.environ.get("TF_ENABLE_ONEDNN_OPTS") and not uses_onednn() and "avx2" in flags()
+
+
+def reuse_tensor_memory() -> None:
+    """Have TensorFlow keep freed memory for its next tensors, as it does wherever oneDNN is on.
+
+    Fresh pages take a third of a large network's time. This changes no result, and has no effect
+    once TensorFlow has made a tensor.
+    """
+    if overlooks_onednn():
+        os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "1")
+        os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(2**24))  # or it stops at 64 GB

@@ -34,12 +34,6 @@ def vector_bits() -> int | None:
     return 512 if "avx512f" in cpu.usable_flags() else 256
 
 
-def overlooks_onednn() -> bool:
-    """Whether TensorFlow leaves oneDNN off where it would be quicker, and nobody chose that."""
-    is_open = "TF_ENABLE_ONEDNN_OPTS" not in os.environ
-    return is_open and not cpu.uses_onednn() and vector_bits() is not None and "avx2" in cpu.flags()
-
-
 def has_unusable_gpu() -> bool:
     """Whether there is an NVIDIA GPU that TensorFlow cannot open, and that nobody hid from it."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")

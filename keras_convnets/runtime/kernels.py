@@ -18,8 +18,7 @@ from keras_convnets.models.layers.inputs import Preprocessing
 from keras_convnets.models.layers.normalization import LocalResponseNorm
 from keras_convnets.models.layers.pooling import CovariancePool
 from keras_convnets.models.rewrites import folded_weights, norms_by_convolution
-from keras_convnets.runtime import stalls, winograd
-from keras_convnets.runtime.cpu import uses_onednn
+from keras_convnets.runtime import onednn, stalls, winograd
 from keras_convnets.runtime.hardware import vector_bits
 
 # What Winograd's method costs besides its products, in multiplications that take as long. These
@@ -32,10 +31,6 @@ _UNKNOWN_SIDE = 32
 # convolutions takes far longer than using it.
 _LEAST_WEIGHTS_FOR_A_PRODUCT = 4_000_000
 _LRN_BLOCK = 16  # channels
-
-
-def _runs_on_onednn() -> bool:
-    return vector_bits() is not None and uses_onednn()
 
 
 def _is_plain_convolution(layer: Any) -> bool:
@@ -76,7 +71,7 @@ def _suits_constants(layer: Any) -> bool:
         type(layer) is keras.layers.Conv2D
         and (layer.groups, layer.dilation_rate, layer.data_format) == (1, (1, 1), "channels_last")
         and layer.compute_dtype == "float32"
-        and _runs_on_onednn()
+        and onednn.runs_our_graphs()
     )
 
 
@@ -85,7 +80,7 @@ def _suits_blocks(call: Call) -> bool:
     if not isinstance(call.layer, LocalResponseNorm) or call.input.dtype != tf.float32:
         return False
     blocks, rest = divmod(call.input.shape[-1], _LRN_BLOCK)
-    return blocks >= 8 and not rest and _runs_on_onednn()
+    return blocks >= 8 and not rest and onednn.runs_our_graphs()
 
 
 def _as_product(x: tf.Tensor, layer: keras.layers.Conv2D) -> tf.Tensor:

@@ -19,6 +19,7 @@ from keras_convnets.models.layers.backend import require_tensorflow
 from keras_convnets.models.layers.scores import ClassScores, dense_logits
 from keras_convnets.models.rewrites import for_inference
 from keras_convnets.runtime.kernels import InferenceKernels, run_plainly
+from keras_convnets.runtime.onednn import borrowed_kernels
 from keras_convnets.runtime.stalls import with_min_batch
 
 # The name scope of all that follows the class scores, which int8 exports leave in float.
@@ -82,6 +83,7 @@ class Runner:
         tensors = tensors or self._graph(tf.constant(images))
         return {name: value.numpy() for name, value in tensors.items()}
 
+    @borrowed_kernels()
     def in_float32(self, inputs: Any) -> dict[str, tf.Tensor]:
         """Return float32 tensors for a batch inside a graph, by the quickest kernels."""
         kernels = InferenceKernels(self.model, self._frozen, self._layers)

@@ -10,11 +10,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_convnets.runtime import cpu, hardware
+from keras_convnets.runtime import hardware, onednn
 
 
 def _can_stall() -> bool:
-    return hardware.vector_bits() == 256 and cpu.uses_onednn()
+    return hardware.vector_bits() == 256 and onednn.runs_our_graphs()
 
 
 def with_min_batch(run: Callable[[Any], Any], inputs: Any) -> Any:

@@ -9,7 +9,7 @@ from keras_convnets.data.classes import class_counts
 from keras_convnets.data.examples import TEST
 from keras_convnets.data.training_set import TrainingSet
 from keras_convnets.recipes.schema import Recipe
-from keras_convnets.runtime.hardware import has_unusable_gpu, overlooks_onednn
+from keras_convnets.runtime.hardware import has_unusable_gpu
 from keras_convnets.runtime.replicas import Replicas
 from keras_convnets.training.solving import Solution, changes_kept
 
@@ -46,11 +46,6 @@ def announce_network(recipe: Recipe, spec: ImageSpec, replicas: Replicas) -> Non
         f"Training {recipe.model} on {view} of {spec.crop[0]}x{spec.crop[1]}, in "
         f"{recipe.precision} on {replicas.describe()}."
     )
-    if overlooks_onednn():
-        note(
-            "On this processor the command line trains up to twice as fast. So does Python, if "
-            "TF_ENABLE_ONEDNN_OPTS=1 is set before TensorFlow is imported."
-        )
     if has_unusable_gpu():
         note(
             "This machine has an NVIDIA GPU that TensorFlow cannot use; TF_CPP_MIN_LOG_LEVEL=0 "

@@ -12,6 +12,7 @@ from keras_convnets.models.auxiliary import head_weights
 from keras_convnets.models.graph import walk
 from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runtime.kernels import run_for_training
+from keras_convnets.runtime.onednn import borrowed_kernels
 from keras_convnets.runtime.replicas import Replicas
 from keras_convnets.runtime.runner import pixels_as_floats
 from keras_convnets.runtime.stalls import with_min_batch
@@ -35,9 +36,8 @@ class Stepper:
             self.optimizer = RecipeOptimizer(recipe, model)
         # XLA is slower on CPUs, and cannot hold batch norm's sums across replicas.
         compiled = recipe.xla and replicas.is_one_gpu
-        self._sums = (
-            tf.function(self._batch_sums, jit_compile=True) if compiled else self._batch_sums
-        )
+        wrapped = tf.function(jit_compile=True) if compiled else borrowed_kernels()
+        self._sums = wrapped(self._batch_sums)
         self._accumulate_everywhere = self._on_replicas(self._accumulate)
         self._finish_everywhere = self._on_replicas(self._finish)
         self._observe_everywhere = self._on_replicas(self._observe)
