@@ -258,7 +258,7 @@ def test_each_record_describes_the_network_that_is_built(network):
     assert defining == record.body.keys()
     sides = [model.get_layer(stage.input).output.shape[1] for stage in record.stages]
     assert sides == sorted(set(sides), reverse=True)
-    for tap, readers in record.covariances.items():
+    for tap, readers in (record.covariances | record.with_texture(True).covariances).items():
         assert tap in record.taps
         channels = model.get_layer(tap).output.shape[-1]
         assert {model.get_layer(name).kernel.shape[2] for name in readers} == {channels}

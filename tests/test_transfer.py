@@ -128,6 +128,21 @@ def test_googlenet_spends_its_arithmetic_on_pixels_first(settings, side, images,
     assert (sized.image_size, sized.views) == ((expected[0],) * 2, expected[1])
 
 
+def test_a_run_from_before_texture_resumes_and_gives_its_weights(shapes, tmp_path):
+    small(kc.GoogLeNet, aux_heads=False).save(tmp_path / "source.keras")
+    old, settings = tmp_path / "old", {"recipe": "linear-probe", "image_size": 32, "views": 1}
+    first = kc.train(shapes, old, weights=tmp_path / "source.keras", texture=False, **settings)
+    stored = (old / "recipe.toml").read_text()
+    (old / "recipe.toml").write_text(stored.replace("texture = false\n", ""))
+    again = kc.train(shapes, old, weights=tmp_path / "source.keras", recall="top:0.9", **settings)
+    new = kc.train(shapes, tmp_path / "new", weights=old, **settings)
+    assert new.get_layer("stages_pool2_covariance")
+    images = textures(2, 0)
+    np.testing.assert_array_equal(again(images), first(images))
+    for run, model in ((old, first), (tmp_path / "new", new)):
+        np.testing.assert_allclose(kc.GoogLeNet(weights=run)(images), model(images), atol=1e-5)
+
+
 def faint_shapes(count, seed):
     """Under colour casts, which swamp the difference between the classes' means."""
     rng, labels = np.random.default_rng(seed), np.arange(count) % 3

@@ -75,10 +75,18 @@ class Architecture:
     novelty_from: str  # the first of the taps by which an image is familiar or not
     covariance_rank: int = 96
     cut_from: str | None = None  # the whole network, if this is only its first blocks
+    # With `texture`, this early tap's covariance takes the place of the last one's.
+    texture_covariance: tuple[str, tuple[str, ...]] | None = None
 
     @property
     def taps(self) -> list[str]:
         return [tap for stage in self.stages for tap in stage.taps]
+
+    def with_texture(self, texture: bool) -> Architecture:
+        if not (texture and self.texture_covariance):
+            return self
+        kept = list(self.covariances.items())[:-1]
+        return replace(self, covariances=dict([self.texture_covariance, *kept]))
 
 
 def _body(
@@ -137,7 +145,8 @@ def _googlenet(variant: str, last_block: str) -> Architecture:
         novelty_from="inception_5a",
     )
     if last_block == LAST_BLOCK:
-        return network
+        texture = "pool2", tuple(f"inception_3a_{branch}" for branch in readers)
+        return replace(network, texture_covariance=texture)
     # A network is cut to be small, so its head must be small too.
     return replace(
         network,

@@ -131,6 +131,7 @@ def GoogLeNet(
     stem: str | None = None,
     dropout: float | None = None,
     head: str | None = None,
+    texture: bool | None = None,
     last_block: str = LAST_BLOCK,
     name: str | None = None,
 ) -> keras.Model:
@@ -148,6 +149,8 @@ def GoogLeNet(
             keep 0.7 unless this is 0.
         head: "pooled" for the paper's global average, or "stages" for a head on every stage.
             By default the weights' own, or "pooled".
+        texture: Whether the whole network's "stages" head pools the covariance of `pool2` in
+            place of block 5a's. By default as the weights' head does, or else not.
         last_block: "4a", "4c" or "4e" ends the network early, without auxiliary heads. It
             takes the whole network's weights, as far as it reaches.
         name: The model's name.
@@ -163,7 +166,9 @@ def GoogLeNet(
         raise UserError(f"aux_heads=True needs include_top=True and last_block={LAST_BLOCK!r}.")
     loaded = find_weights(weights, GOOGLENET_NAMES[variant])
     loaded = loaded and loaded.up_to(architecture)
-    top = Top.resolve(architecture, loaded, include_top, head, classes, classifier_activation)
+    top = Top.resolve(
+        architecture, loaded, include_top, head, classes, classifier_activation, texture
+    )
     if stem is None and loaded and "conv1" in loaded.arrays:
         stem = "small" if loaded.arrays["conv1"][0].shape[0] == 3 else "paper"
     default_shape = parts.default_input_shape(include_top, loaded)
@@ -179,7 +184,7 @@ def GoogLeNet(
         outputs = [parts.global_pool(blocks[last_block], pooling)]
     else:
         if top.head == "stages":
-            x = stage_head.pool_stages(keras.Model(images, blocks[last_block]), architecture)
+            x = stage_head.pool_stages(keras.Model(images, blocks[last_block]), top.architecture)
         else:
             x = parts.global_pool(blocks[last_block], "avg")
         outputs = [top.scores(ReplicaDropout(dropout, name="dropout")(x))]

@@ -41,6 +41,7 @@ class Top:
         head: str | None,
         classes: int | Sequence[str] | None,
         activation: Any,
+        texture: bool | None = None,
     ) -> Self:
         require_choice("head", head, (None, *architecture.heads))
         if not callable(activation):
@@ -49,6 +50,13 @@ class Top:
         own_head = weights.head(architecture) if weights else None
         keeps_head = bool(weights) and include_top and head in (None, own_head)
         head = head or own_head or next(iter(architecture.heads))
+        if weights and own_head == "stages" and architecture.texture_covariance:
+            own_texture = (
+                stage_head.covariance_name(architecture.texture_covariance[0]) in weights.arrays
+            )
+            texture = own_texture if texture is None else texture
+            keeps_head &= texture == own_texture
+        architecture = architecture.with_texture(bool(texture))
 
         known = weights.classes if weights else None
         wanted = _wanted_classes(classes, known)

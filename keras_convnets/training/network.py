@@ -41,6 +41,8 @@ def build_model(recipe: Recipe, outputs: OutputSpec, geometry: ImageSpec) -> ker
     }
     if architecture.family == "googlenet" and not architecture.cut_from:
         options["aux_heads"] = recipe.aux_heads and recipe.freeze == "none"
+    if architecture.texture_covariance:
+        options["texture"] = recipe.texture
     if recipe.dropout is not None:
         options["dropout"] = recipe.dropout
     model = BUILDERS[recipe.model](
@@ -70,7 +72,7 @@ class Network:
         keras.utils.set_random_seed(recipe.seed)
         self._whole = build_model(recipe, outputs, geometry)
         self.inference_model, self.outputs = strip_aux_heads(self._whole), outputs
-        self.architecture = ARCHITECTURES[recipe.model]
+        self.architecture = ARCHITECTURES[recipe.model].with_texture(recipe.texture)
         self.recipe, self.replicas = recipe, replicas
         self.train_model_inputs = self._last_frozen_layers()
         self.fingerprint = self._fingerprint() if recipe.weights != NO_WEIGHTS else None
