@@ -140,7 +140,8 @@ def test_a_run_from_before_texture_resumes_and_gives_its_weights(shapes, tmp_pat
     images = textures(2, 0)
     np.testing.assert_array_equal(again(images), first(images))
     for run, model in ((old, first), (tmp_path / "new", new)):
-        np.testing.assert_allclose(kc.GoogLeNet(weights=run)(images), model(images), atol=1e-5)
+        rebuilt = kc.GoogLeNet(weights=run, width=0.125)
+        np.testing.assert_allclose(rebuilt(images), model(images), atol=1e-5)
 
 
 def faint_shapes(count, seed):
