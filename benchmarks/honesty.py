@@ -27,7 +27,8 @@ RECALL, EXAMPLES_FOR_RECALL = 0.9, 30
 
 
 class Draw(NamedTuple):
-    printed: float
+    counted: float  # the top-1 out of fold
+    printed: float  # the expected top-1
     on_validation: float
     is_in_interval: bool
     unsure: float  # of val/
@@ -101,7 +102,7 @@ class Pool:
         on_validation = float(np.mean(probabilities.argmax(1) == truth))
         known, groups = data.train.targets[scores.estimate.rows], split.groups[scores.estimate.rows]
         printed = Proportion.of(
-            scores.estimate.probabilities.argmax(1) == known, groups, split.fold_count
+            scores.estimate.probabilities.argmax(1) == known, groups, split.fold_count, scores.gain
         )
         detector = outputs.novelty_detector
         novelty = detector.novelty(embeddings, probabilities) if detector else np.zeros((1, 1))
@@ -112,7 +113,10 @@ class Pool:
             recall = outputs.decisions(probabilities, novelty)[truth == promised, promised].mean()
         low, high = printed.interval
         unsure = float(np.mean(novelty > 1))
-        return Draw(printed.value, on_validation, low <= on_validation <= high, unsure, recall)
+        expected = float(np.clip(printed.value + scores.gain, 0, 1))
+        return Draw(
+            printed.value, expected, on_validation, low <= on_validation <= high, unsure, recall
+        )
 
 
 def rows(sizes: Sequence[int]) -> Iterator[tuple[int, str]]:
@@ -121,11 +125,12 @@ def rows(sizes: Sequence[int]) -> Iterator[tuple[int, str]]:
 
 
 def summary(draws: Sequence[Draw]) -> str:
-    printed, on_validation, is_in_interval, unsure, recalls = np.transpose(draws)
+    counted, printed, on_validation, is_in_interval, unsure, recalls = np.transpose(draws)
     recalls = recalls[~np.isnan(recalls)]
     return (
         f"printed {printed.mean():.1%}, val {on_validation.mean():.1%}, "
-        f"gap {100 * (printed - on_validation).mean():+.1f}, "
+        f"gap {100 * (printed - on_validation).mean():+.1f} "
+        f"(as counted {100 * (counted - on_validation).mean():+.1f}), "
         f"in the interval {is_in_interval.mean():.0%}, not sure {unsure.mean():.1%}"
     ) + (f", recall {recalls.mean():.1%} in {len(recalls)} draws" if len(recalls) else "")
 

@@ -65,12 +65,21 @@ def _counted(result: dict[str, Any]) -> str:
     return f"{result['images']:,} images{groups}"
 
 
+def _expected(figures: dict[str, Any]) -> None:
+    if figures["expected_top1"] != figures["top1"]:
+        _line(
+            f"Expected top-1 on new images: {figures['expected_top1']:.2%}, since the model "
+            "learned from more images than any fold's head"
+        )
+
+
 def _scores(result: dict[str, Any]) -> None:
     if "map" in result:
         _line(f"Mean average precision: {result['map']:.3f}; mean F1: {result['f1']:.2%}")
         return
     interval = _range(result["top1_interval"])
     _line(f"Validation top-1: {result['top1']:.2%} ({interval} at 95%), by the likeliest class")
+    _expected(result)
     _line(
         "Answers: {right:.2%} right, {wrong:.2%} wrong, {unsure:.2%} not sure".format(
             **result["answers"]
@@ -191,6 +200,7 @@ def evaluation(result: Evaluation, as_json: bool) -> None:
         columns |= {"Views": "{views_per_image:.0f}", "ms/image": "{ms:.1f}"}
     _table(list(columns), ([form.format(**row) for form in columns.values()] for row in rows))
     if not result.outputs.several_labels:
+        _expected(rows[-1])
         _line(_TOP_AND_ANSWERS)
     for promise in result.promises():
         _line(promise)

@@ -81,6 +81,22 @@ def test_the_estimate_is_not_above_the_score_on_new_samples(signal, per_class):
     assert -0.15 < np.mean(gaps) < 0.04
 
 
+@pytest.mark.parametrize("signal", [0, 0.2])
+def test_the_expected_gain_closes_most_of_the_gap_and_is_nothing_for_random_labels(signal):
+    gaps, gains = [], []
+    for rng in map(np.random.default_rng, range(150)):
+        centres = rng.normal(0, signal, (6, WIDTH))
+        (x, labels), (new, truth) = sample(rng, centres, 3), sample(rng, centres, 50)
+        fit = fit_ridge_head(x[None] / WIDTH**0.5, labels, folds_for(labels, rng), HeadOptions(6))
+        on_new = np.mean(fit.head.logits(new / WIDTH**0.5).argmax(1) == truth)
+        gaps.append(on_new - np.mean(fit.estimate.argmax(1) == labels))
+        gains.append(fit.gain)
+    if signal:
+        assert 0.5 * np.mean(gaps) < np.mean(gains) < np.mean(gaps) + 0.02
+    else:
+        assert abs(np.mean(gains)) < 0.015
+
+
 def test_duplicates_under_a_tiny_penalty_are_solved():
     x = np.random.default_rng(0).normal(size=(1, 6, 50)).astype("f").repeat(4, 1)
     labels = np.arange(24) // 12

@@ -59,6 +59,18 @@ def labelled_answers(model, folder):
     return list(zip((f.parent.name for f in files), answers(kc.predict(model, files)), strict=True))
 
 
+def test_train_evaluate_and_the_report_give_one_expected_score(plain, faint, cli):
+    result = result_of(plain)
+    assert result["top1"] < result["expected_top1"] < result["top1_interval"][1]
+    assert f"{result['expected_top1']:.1%}" in (plain / "report.html").read_text()
+    assert (
+        f"new images: {result['expected_top1']:.2%}"
+        in cli("evaluate", faint / "train", "-m", plain)[1]
+    )
+    on_new = kc.evaluate(plain, faint / "val").to_dict()
+    assert on_new["expected_top1"] == on_new["top1"]
+
+
 def test_three_photos_a_class_labelled_at_random_score_as_chance(probe, tmp_path):
     for seed in range(3):
         kc.train((textures(12, seed), np.arange(12) % 4), tmp_path / str(seed), **probe)

@@ -69,12 +69,15 @@ class Proportion(NamedTuple):
     interval: tuple[float, float]
 
     @classmethod
-    def of(cls, hits: np.ndarray, groups: np.ndarray, folds: int | None = None) -> Self:
+    def of(
+        cls, hits: np.ndarray, groups: np.ndarray, folds: int | None = None, gain: float = 0
+    ) -> Self:
         """Shots of one thing are not independent, so the interval counts groups.
 
         Groups of unequal size count as fewer, by Kish's effective sample size. If the hits are
         out of so many `folds`, the final model learned from more images. The upper end then
         allows for errors that fall in proportion, which is as fast as learning curves fall.
+        The interval also reaches as far again as the `gain` that was measured for those images.
         """
         from scipy import stats
 
@@ -85,7 +88,11 @@ class Proportion(NamedTuple):
         test = stats.binomtest(round(hits.mean() * trials), trials)
         low, high = map(float, test.proportion_ci(method="wilson"))
         high += (1 - high) / folds if folds else 0
-        return cls(int(hits.sum()), len(hits), (low, high))
+        return cls(
+            int(hits.sum()),
+            len(hits),
+            (max(0, min(low, low + gain)), min(1, max(high, high + gain))),
+        )
 
     @property
     def value(self) -> float:

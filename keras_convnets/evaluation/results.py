@@ -27,6 +27,7 @@ class ModelScores:
     views: float | None = None  # per image, as are the seconds
     seconds: float | None = None
     folds: int | None = None  # if the answers are out of fold
+    gain: float = 0.0  # the top-1 that the model is then expected to have above theirs
 
 
 @dataclass(frozen=True)
@@ -90,20 +91,22 @@ class Results:
                 "model": scored_model.model,
                 "protocol": scored_model.protocol,
                 "method": scored_model.method,
-                **self._figures(scored_model.answers, scored_model.folds),
+                **self._figures(scored_model),
                 "views_per_image": scored_model.views,
                 "seconds_per_image": scored_model.seconds,
             }
             for scored_model in self.model_scores
         ]
 
-    def _figures(self, answers: Answers, folds: int | None) -> dict[str, Any]:
+    def _figures(self, scored: ModelScores) -> dict[str, Any]:
+        answers = scored.answers
         figures: dict[str, Any] = {}
-        for top in (1, 5):
-            share = Proportion.of(answers.in_top(self.labels, top), self.groups, folds)
+        for top, gain in ((1, scored.gain), (5, 0)):
+            share = Proportion.of(answers.in_top(self.labels, top), self.groups, scored.folds, gain)
             figures |= {f"top{top}": share.value, f"top{top}_interval": share.interval}
         predicted = answers.decided
         figures |= {
+            "expected_top1": min(1.0, max(0.0, figures["top1"] + scored.gain)),
             "answers": metrics.answer_shares(answers.are_right(self.labels), answers.unsure),
             "balanced": metrics.mean_recall(self.labels, predicted),
             "baseline": self.baseline,

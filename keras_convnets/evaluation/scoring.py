@@ -106,7 +106,10 @@ def run_or_recall(
                 "it, score new images."
             )
         method, folds = "out of fold, from training", model.split.fold_count
-        scored_model = ModelScores(name, scored_model.protocol, method, answers, folds=folds)
+        gain = model.scores.gain * len(stored) / len(places)
+        scored_model = ModelScores(
+            name, scored_model.protocol, method, answers, folds=folds, gain=gain
+        )
     return replace(scored_model, answers=answers), {
         int(live[row]): p for row, p in problems.items()
     }

@@ -69,6 +69,7 @@ class HeadFit(NamedTuple):
     scored: np.ndarray  # (images,) a mask of those whose logits below mean something
     out_of_fold: np.ndarray  # (images, classes) logits under `head`'s settings, to choose by
     estimate: np.ndarray  # (images, classes) logits from nested folds, to report
+    gain: float  # the top-1 that `head` is expected to have above the estimate's
 
 
 def fold_limit(features: ridge.Features, wanted: int = 10) -> int:
@@ -112,7 +113,8 @@ def fit_ridge_head(
         estimate[held] = search.logits(search.choose(number))[held]
     head = search.head(settings, ~nothing)
     second = head if holdout is None else search.head(search.choose(-1), ~holdout)
-    return HeadFit(head, second, search.scored(0), out_of_fold, estimate)
+    gain = search.gain_from_last_fold(settings.views, len(outer))
+    return HeadFit(head, second, search.scored(0), out_of_fold, estimate, gain)
 
 
 class _Search:
@@ -193,6 +195,20 @@ class _Search:
         if options.calibrate:
             temperature = calibration.fit_temperature(logits, targets, options.kind)
         return Settings(views, self._penalties[best], scale, offsets, temperature)
+
+    def gain_from_last_fold(self, views: ridge.Views, folds: int) -> float:
+        """How much top-1 a fold's head loses for lack of its fold.
+
+        Holdouts 1 to `folds` are the folds, so they show what the lack of a second one costs. With
+        random labels that is nothing. Accuracy is taken to rise with the logarithm of the images.
+        """
+        if folds < 3:
+            return 0.0
+        scores, rows = self._scores[views, self._penalties[0]], np.arange(len(self._truth))
+        hits = [self._truth[rows, own.argmax(1)].astype(int) for own in scores[: 1 + folds]]
+        losses = np.concatenate([(hits[0] - hits[n])[self.scored(n)] for n in range(1, 1 + folds)])
+        last, second_last = np.diff(np.log(folds - np.arange(3)))
+        return float(losses.sum() / max(1, len(losses)) * last / second_last)
 
     def logits(self, settings: Settings) -> np.ndarray:
         """(images, classes), each by weights that were solved without its fold."""

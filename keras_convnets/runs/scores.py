@@ -32,6 +32,7 @@ class RunScores:
     validation: ScoredRows  # of the user's own split
     out_of_fold: bool  # whether the final model went on to learn from every training image
     targets: Targets | None = None  # of the training set; format 2 kept none
+    gain: float = 0.0  # the top-1 that the final model is expected to have above `estimate`'s
 
     def estimated_decisions(self, outputs: OutputSpec, split: Split) -> np.ndarray:
         """(images, classes) for `estimate`, by thresholds that were not fitted on those images."""
@@ -44,14 +45,16 @@ class RunScores:
     def save(self, path: Path) -> None:
         parts = {part: getattr(self, part)._asdict() for part in _PARTS}
         arrays = {f"{part}_{name}": x for part in _PARTS for name, x in parts[part].items()}
-        write_arrays(path, {**arrays, "out_of_fold": self.out_of_fold, "targets": self.targets})
+        others = {"out_of_fold": self.out_of_fold, "targets": self.targets, "gain": self.gain}
+        write_arrays(path, arrays | others)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         names = {part: [f"{part}_{name}" for name in ScoredRows._fields] for part in _PARTS}
         arrays = read_arrays(path, ["out_of_fold", *(n for own in names.values() for n in own)])
         parts = {part: ScoredRows(*(arrays[name] for name in names[part])) for part in _PARTS}
-        return cls(**parts, out_of_fold=bool(arrays["out_of_fold"]), targets=arrays.get("targets"))
+        out_of_fold, gain = bool(arrays["out_of_fold"]), float(arrays.get("gain", 0))
+        return cls(**parts, out_of_fold=out_of_fold, targets=arrays.get("targets"), gain=gain)
 
 
 class TrainingResult(NamedTuple):

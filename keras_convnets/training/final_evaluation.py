@@ -29,7 +29,7 @@ _NOTABLE_GAP = 0.05  # between the folds' top-1 and the validation split's
 _OFTEN_UNSURE = 0.15
 _FEW_PER_CLASS = 10
 _FEW_IMAGES_NOTE = (
-    "With so few images, each one that a fold lacks is missed, so the estimate tends to be low."
+    "With so few images, each one that a fold lacks is missed, so the counts tend to be low."
 )
 _HARD_SAMPLE_NOTE = (
     "Images that `label` or `suggest` asked for are the hard ones, so on those the score is far "
@@ -60,6 +60,7 @@ def evaluate_run(
     if scores.out_of_fold and not name:
         title, known = f"{data.dataset.title}, out of fold", int(split.memorised.sum())
         answers, folds = estimated_answers(scores, outcome.outputs, split), split.fold_count
+        gain = scores.gain
         notes.append(OUT_OF_FOLD_NOTE)
         if len(set(groups)) < _FEW_PER_CLASS * len(data.classes):
             notes.append(_FEW_IMAGES_NOTE)
@@ -67,7 +68,7 @@ def evaluate_run(
         alone = len(data.train) - len(images) - known
         left_out["alone in their class, so they cannot be tested"] = alone
     else:
-        answers, folds = _models_answers(model, images, scored, recipe.precision), None
+        answers, folds, gain = _models_answers(model, images, scored, recipe.precision), None, 0
     if not name and (data.dataset.pool or LABELLED_AT in data.dataset.roles.get("ignore", ())):
         notes.append(_HARD_SAMPLE_NOTE)
     protocol = Protocol(data.spec.protocol)
@@ -80,7 +81,12 @@ def evaluate_run(
         groups=groups,
         model_scores=[
             ModelScores(
-                f"{recipe.model}, {outcome.title}", protocol.name, method, answers, folds=folds
+                f"{recipe.model}, {outcome.title}",
+                protocol.name,
+                method,
+                answers,
+                folds=folds,
+                gain=gain,
             )
         ],
         white_level=data.spec.white_level,

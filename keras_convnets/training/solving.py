@@ -161,6 +161,7 @@ def solved_outcome(solution: Solution, data: TrainingSet, network: Network) -> T
         validation=scored(others, logits, _distances(detector, validation)),
         out_of_fold=True,
         targets=data.train.targets,
+        gain=fit.gain,
     )
     if detector:
         detector = replace(detector, first_feature=first_novelty_feature(features))
