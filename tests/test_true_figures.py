@@ -71,6 +71,13 @@ def test_train_evaluate_and_the_report_give_one_expected_score(plain, faint, cli
     assert on_new["expected_top1"] == on_new["top1"]
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_close_calls_are_settled_without_a_graph_as_predict_would(count, plain):
+    predictor, crops = kc.open_predictor(plain), textures(count, 0)
+    for eager, traced in zip(predictor.run_eagerly(crops), predictor.run(crops), strict=True):
+        np.testing.assert_allclose(eager, traced, atol=1e-4, strict=True)
+
+
 def test_three_photos_a_class_labelled_at_random_score_as_chance(probe, tmp_path):
     for seed in range(3):
         kc.train((textures(12, seed), np.arange(12) % 4), tmp_path / str(seed), **probe)

@@ -25,6 +25,7 @@ from keras_convnets.runs.scores import RunScores, ScoredRows, TrainingResult
 
 # Against bfloat16's rounding: that of float32, with features stored in float16.
 _FLOAT32_ERROR = 0.1
+_TOO_FEW_FOR_A_GRAPH = 16  # images; tracing one takes seconds
 _NOTABLE_GAP = 0.05  # between the folds' top-1 and the validation split's
 _OFTEN_UNSURE = 0.15
 _FEW_PER_CLASS = 10
@@ -104,8 +105,9 @@ def _models_answers(
     error = _FLOAT32_ERROR if precision == "float32" else 1
     if len(rows := np.flatnonzero(close_calls(outputs, probabilities, novelty[:, 0], error))):
         predictor = KerasPredictor(model)
+        run = predictor.run if len(rows) > _TOO_FEW_FOR_A_GRAPH else predictor.run_eagerly
         crops = [images.pixels(row) for row in rows.tolist()]
-        probabilities[rows], novelty[rows] = in_batches(predictor.run, crops, predictor.spec)
+        probabilities[rows], novelty[rows] = in_batches(run, crops, predictor.spec)
     decisions = outputs.decisions(probabilities, novelty)
     return Answers.of(probabilities, decisions, novelty[:, 0], outputs.several_labels)
 

@@ -26,6 +26,7 @@ from keras_convnets.models.layers.normalization import BatchNorm
 from keras_convnets.models.rewrites import for_inference, to_fully_convolutional
 from keras_convnets.runtime.hardware import fastest_precision
 from keras_convnets.runtime.runner import Output, Runner
+from keras_convnets.runtime.stalls import with_min_batch
 
 
 class _WeightCache:
@@ -88,6 +89,13 @@ class KerasPredictor(Predictor):
         runner = self._prepared.get("crops", lambda: Runner(self.model, wanted, frozen=True))
         outputs = runner(crops)
         return Scores(outputs[Output.PROBABILITIES], outputs[Output.NOVELTY])
+
+    def run_eagerly(self, crops: np.ndarray) -> Scores:
+        """As `run`, but slower for each image, and with no graph to build first."""
+        runner = Runner(self.model, [Output.PROBABILITIES, Output.NOVELTY])
+        return Scores(
+            *map(np.asarray, with_min_batch(runner.on_tensors, tf.constant(crops)).values())
+        )
 
     def score_map(self, images: np.ndarray) -> np.ndarray:
         dense = self._copies.get(
