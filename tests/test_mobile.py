@@ -27,6 +27,7 @@ def test_a_cut_network_takes_the_whole_ones_weights_as_far_as_it_reaches(whole):
         kc.GoogLeNet(last_block="4a", aux_heads=True)
 
 
+@pytest.mark.slow
 def test_mobile_shows_its_choices_keeps_its_limit_and_resumes(
     whole, shapes, tmp_path, cli, monkeypatch
 ):

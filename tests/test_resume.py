@@ -58,6 +58,7 @@ def at_step(wanted, action):
     )
 
 
+@pytest.mark.slow
 def test_signals_save_and_the_run_continues_exactly(shapes, tmp_path, unbroken):
     settings = {**TINY, **STATEFUL, "checkpoint_minutes": 10}
     # The second lands on an epoch's last step, before its validation.

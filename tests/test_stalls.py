@@ -123,7 +123,9 @@ cpu.overlooks_onednn = lambda: sys.argv[2] == "borrow"
 from tests.support import EXACT, TINY, patterns, probabilities, small
 images, folder = patterns(16, 32), sys.argv[1]
 settings = {**TINY, **EXACT, "model": "googlenet-bn-4a", "accumulate": 1}
-trained = kc.train((images, np.arange(16) % 2), folder, **settings)
+data = images, np.arange(16) % 2
+kc.train(data, folder + "/replicas", devices=2, **{**settings, "model": "vgg11-bn", "epochs": 1})
+trained = kc.train(data, folder, **settings)
 stages = small(kc.GoogLeNet, head="stages", aux_heads=False)
 found = [kc.predict(model, x) for model in (trained, stages) for x in (images[:1], images)]
 np.save(folder + "/found.npy", np.concatenate([probabilities(x).ravel() for x in found]))

@@ -208,7 +208,7 @@ def test_the_run_folder(run, trained, shapes):
         ("vgg11", "early", "block5_conv1"),
         ("vgg11", "backbone", "predictions"),
         ("vgg11", "shallow", "block4_conv1"),
-        ("googlenet-bn", "early", "inception_5a"),
+        pytest.param("googlenet-bn", "early", "inception_5a", marks=pytest.mark.slow),
     ],
 )
 def test_frozen_layers_run_once_and_do_not_change(

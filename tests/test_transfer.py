@@ -128,6 +128,7 @@ def test_googlenet_spends_its_arithmetic_on_pixels_first(settings, side, images,
     assert (sized.image_size, sized.views) == ((expected[0],) * 2, expected[1])
 
 
+@pytest.mark.slow
 def test_a_run_from_before_texture_resumes_and_gives_its_weights(shapes, tmp_path):
     small(kc.GoogLeNet, aux_heads=False).save(tmp_path / "source.keras")
     old, settings = tmp_path / "old", {"recipe": "linear-probe", "image_size": 32, "views": 1}

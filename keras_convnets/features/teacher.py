@@ -21,7 +21,6 @@ from keras_convnets.models.pretrained.catalog import TEACHER
 from keras_convnets.models.pretrained.download import fetch
 from keras_convnets.recipes.schema import Recipe
 from keras_convnets.runtime.batching import Forward
-from keras_convnets.runtime.onednn import borrowed_kernels
 from keras_convnets.runtime.replicas import Replicas
 
 _TEACHERS_WEIGHT = 1.5  # in a vector's squared length, beside 1 for our own network
@@ -37,7 +36,7 @@ def teacher_embedder(recipe: Recipe, white_level: int, replicas: Replicas) -> Em
 
     def make_forward(_layers: list[str]) -> Forward:
         embed = dinov2.embedder(safetensors.numpy.load_file(fetch(TEACHER)), recipe.precision)
-        return replicas.gathering(borrowed_kernels()(lambda images: {name: embed(images)}))
+        return replicas.gathering(lambda images: {name: embed(images)})
 
     cache = EmbeddingCache(
         recipe.embedding_cache_gb, repr((TEACHER.digest, spec, recipe.precision))

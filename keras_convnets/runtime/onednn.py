@@ -48,7 +48,10 @@ def runs_our_graphs() -> bool:
 
 @contextmanager
 def borrowed_kernels() -> Iterator[None]:
-    """For all that this thread traces meanwhile, loops and gradients included. Not reentrant."""
+    """For all that this thread traces meanwhile, loops and gradients included.
+
+    It is not reentrant, and a strategy's threads share it. So it goes around `strategy.run`.
+    """
     if borrows := borrows_kernels():
         op_callbacks.add_op_callback(_outputs_of_twin)
     try:

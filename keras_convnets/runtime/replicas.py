@@ -15,6 +15,7 @@ from keras_convnets.core.errors import UserError
 from keras_convnets.core.parallel import thread_count
 from keras_convnets.models.layers.backend import require_tensorflow
 from keras_convnets.runtime.hardware import take_gpu_memory_as_needed
+from keras_convnets.runtime.onednn import borrowed_kernels
 from keras_convnets.runtime.signals import reclaim_sigterm
 
 
@@ -130,6 +131,7 @@ class Replicas:
         plain = tf.autograph.experimental.do_not_convert(lambda inputs: function(inputs))
 
         @tf.function(autograph=False)
+        @borrowed_kernels()
         def run(inputs: Any) -> Any:
             outputs = self.strategy.run(plain, (inputs,))
             return {name: self.strategy.gather(y, axis=0) for name, y in outputs.items()}

@@ -75,7 +75,8 @@ class Runner:
         tensors = None
         with self._lock:
             if self._graph is None:
-                self._graph = tf.function(self.in_float32, autograph=False).get_concrete_function(
+                run = borrowed_kernels()(self.in_float32)
+                self._graph = tf.function(run, autograph=False).get_concrete_function(
                     tf.TensorSpec((None, *self.model.inputs[0].shape[1:]), tf.uint8)
                 )
                 # The first call optimises the graph, and threads would each do so on a copy.
@@ -83,7 +84,6 @@ class Runner:
         tensors = tensors or self._graph(tf.constant(images))
         return {name: value.numpy() for name, value in tensors.items()}
 
-    @borrowed_kernels()
     def in_float32(self, inputs: Any) -> dict[str, tf.Tensor]:
         """Return float32 tensors for a batch inside a graph, by the quickest kernels."""
         kernels = InferenceKernels(self.model, self._frozen, self._layers)

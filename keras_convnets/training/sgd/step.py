@@ -35,9 +35,10 @@ class Stepper:
         with replicas.strategy.scope():
             self.optimizer = RecipeOptimizer(recipe, model)
         # XLA is slower on CPUs, and cannot hold batch norm's sums across replicas.
-        compiled = recipe.xla and replicas.is_one_gpu
-        wrapped = tf.function(jit_compile=True) if compiled else borrowed_kernels()
-        self._sums = wrapped(self._batch_sums)
+        self._compiled = recipe.xla and replicas.is_one_gpu
+        self._sums = (
+            tf.function(self._batch_sums, jit_compile=True) if self._compiled else self._batch_sums
+        )
         self._accumulate_everywhere = self._on_replicas(self._accumulate)
         self._finish_everywhere = self._on_replicas(self._finish)
         self._observe_everywhere = self._on_replicas(self._observe)
@@ -46,7 +47,11 @@ class Stepper:
     def _on_replicas(self, function: Any) -> Any:
         # Converting Keras' Python control flow would only lengthen the first step.
         plain = tf.autograph.experimental.do_not_convert(lambda *args: function(*args))
-        return tf.function(lambda *args: self._replicas.strategy.run(plain, args), autograph=False)
+
+        def run(*args: Any) -> Any:
+            return self._replicas.strategy.run(plain, args)
+
+        return tf.function(run if self._compiled else borrowed_kernels()(run), autograph=False)
 
     def variables(self) -> dict[str, keras.Variable]:
         """Every variable that a resumed run needs, dropout's seeds included."""
