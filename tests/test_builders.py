@@ -63,6 +63,7 @@ def test_total_loss_is_main_plus_three_tenths_of_each_head():
     assert len(model.evaluate(images, labels, verbose=0)) == len(result)
 
 
+@pytest.mark.slow
 def test_fit_takes_plain_datasets_and_class_weights_and_survives_saving(tmp_path):
     model, images, labels = small(kc.GoogLeNet), patterns(6, 32), np.arange(6) % 3
     model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])

@@ -81,6 +81,7 @@ def test_the_estimate_is_not_above_the_score_on_new_samples(signal, per_class):
     assert -0.15 < np.mean(gaps) < 0.04
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signal", [0, 0.2])
 def test_the_expected_gain_closes_most_of_the_gap_and_is_nothing_for_random_labels(signal):
     gaps, gains = [], []

@@ -306,7 +306,9 @@ def tagged(tmp_path_factory):
     return write_csv(folder / "labels.csv", rows)
 
 
-@pytest.mark.parametrize("recipe", ["transfer", "small-images"])
+@pytest.mark.parametrize(
+    "recipe", ["transfer", pytest.param("small-images", marks=pytest.mark.slow)]
+)
 def test_several_labels_train_predict_report_and_export(recipe, tagged, transfer, tmp_path):
     settings = {**transfer, "epochs": 1} if recipe == "transfer" else {**TINY, "epochs": 8}
     model = kc.train(tagged, tmp_path / "run", **settings)
