@@ -135,7 +135,8 @@ def test_a_run_from_before_texture_resumes_and_gives_its_weights(shapes, tmp_pat
     first = kc.train(shapes, old, weights=tmp_path / "source.keras", texture=False, **settings)
     stored = (old / "recipe.toml").read_text()
     (old / "recipe.toml").write_text(stored.replace("texture = false\n", ""))
-    again = kc.train(shapes, old, weights=tmp_path / "source.keras", recall="top:0.9", **settings)
+    for recall in ("top:0.8", "top:0.9"):  # the first writes the stored recipe anew
+        again = kc.train(shapes, old, weights=tmp_path / "source.keras", recall=recall, **settings)
     new = kc.train(shapes, tmp_path / "new", weights=old, **settings)
     assert new.get_layer("stages_pool2_covariance")
     images = textures(2, 0)

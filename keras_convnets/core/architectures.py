@@ -82,7 +82,7 @@ class Architecture:
     def taps(self) -> list[str]:
         return [tap for stage in self.stages for tap in stage.taps]
 
-    def with_texture(self, texture: bool) -> Architecture:
+    def with_texture(self, texture: bool | None) -> Architecture:
         if not (texture and self.texture_covariance):
             return self
         kept = list(self.covariances.items())[:-1]

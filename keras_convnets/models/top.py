@@ -56,7 +56,7 @@ class Top:
             )
             texture = own_texture if texture is None else texture
             keeps_head &= texture == own_texture
-        architecture = architecture.with_texture(bool(texture))
+        architecture = architecture.with_texture(texture)
 
         known = weights.classes if weights else None
         wanted = _wanted_classes(classes, known)

@@ -95,7 +95,7 @@ class Recipe(BaseModel):
         Side | tuple[Side, Side] | Literal["auto"], BeforeValidator(_as_size), DATA
     ] = 224
     head: Annotated[Literal["dense", "fc1", "pooled", "stages"], FROZEN] = "dense"
-    texture: Annotated[bool, FROZEN] = False
+    texture: Annotated[bool | None, FROZEN] = None
     aux_heads: Annotated[bool, FROZEN] = True
     dropout: Annotated[Fraction | None, LEARNING] = None
     freeze: Annotated[Literal["none", "shallow", "early", "backbone", "auto"], FROZEN] = "none"

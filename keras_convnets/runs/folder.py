@@ -111,8 +111,8 @@ class RunFolder:
         before = load_recipe(self.path / RECIPE_FILE)
         if recipe.precision == "auto":
             recipe = recipe.model_copy(update={"precision": before.precision})
-        if "texture" not in before.model_fields_set:  # the built-in recipes had no such key then
-            recipe = recipe.model_copy(update={"texture": False})
+        if before.texture is None:  # the built-in recipes had no such key then
+            recipe = recipe.model_copy(update={"texture": None})
         old, new = (each.values_for(DATA, FROZEN, LEARNING) for each in (before, recipe))
         images = record["identity"]["training images"]
         if recipe.sized_for(images).epochs >= before.sized_for(images).epochs:

@@ -42,7 +42,7 @@ def build_model(recipe: Recipe, outputs: OutputSpec, geometry: ImageSpec) -> ker
     if architecture.family == "googlenet" and not architecture.cut_from:
         options["aux_heads"] = recipe.aux_heads and recipe.freeze == "none"
     if architecture.texture_covariance:
-        options["texture"] = recipe.texture
+        options["texture"] = bool(recipe.texture)
     if recipe.dropout is not None:
         options["dropout"] = recipe.dropout
     model = BUILDERS[recipe.model](
