@@ -1,10 +1,7 @@
 """Which column of a table has which role, in the layouts that public data sets use."""
 
 import json
-import shlex
 from collections import Counter
-from itertools import cycle, islice
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -14,40 +11,24 @@ from hypothesis import strategies as st
 import keras_convnets as kc
 from keras_convnets.data.examples import Example, LabelHint
 from keras_convnets.data.sources.opening import open_data
-from tests.support import write_csv, write_shapes
+from tests.label_tables import (  # noqa: F401
+    FILES,
+    IDS,
+    PAIRS,
+    PETS,
+    QUARTER,
+    ROWS,
+    SKIN,
+    asked,
+    asked_about,
+    folder,
+    rows_of,
+    summary,
+    table,
+)
+from tests.support import write_csv
 
-ROWS = 12
-FILES = [f"{number}.png" for number in range(ROWS)]
-IDS = list(range(ROWS))
-PETS = ["cat", "dog"]
-QUARTER = [False, False, False, True]
-PAIRS = [f"P{number // 4}{number % 2}" for number in range(ROWS)]  # two images of one pet each
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    root = tmp_path_factory.mktemp("tables")
-    write_shapes(root, ROWS, 0, ["images"])
-    return root
-
-
-def rows_of(columns):
-    """A header and twelve rows, in which each column's cells repeat."""
-    return [list(columns), *islice(zip(*map(cycle, columns.values()), strict=False), ROWS)]
-
-
-@pytest.fixture
-def table(folder):
-    return lambda columns, name="t.csv": write_csv(folder / name, rows_of(columns))
-
-
-def summary(data):
-    """Each image's split, labels and group, by its number."""
-    return {
-        int(Path(example.name).stem): (split, example.labels, example.group)
-        for split, examples in data.splits.items()
-        for example in examples
-    }
+# ruff: noqa: F811  (the fixtures are imported)
 
 
 def sizes(data):
@@ -56,19 +37,6 @@ def sizes(data):
 
 def labels(data):
     return Counter(own for _, own, _ in summary(data).values())
-
-
-def asked_about(path):
-    with pytest.raises(kc.UserError, match="--columns") as error:
-        open_data(path)
-    return str(error.value)
-
-
-def asked(path):
-    """The question, and the data as the `--columns` that it ends with reads it."""
-    question = asked_about(path)
-    (columns,) = shlex.split(question.rpartition("--columns")[2])
-    return question, open_data(path, columns=columns)
 
 
 @pytest.mark.parametrize("label", [{"label": PETS}, {"cat": [1, 0], "dog": [0, 1]}])
@@ -295,44 +263,6 @@ def test_check_shows_the_reading(as_json, table, cli):
     output = cli("check", path, *["--json"] * as_json)[1]
     assert "label 'label'; no split; group 'patient'" in output and "\x1b" not in output
     assert not as_json or json.loads(output)["columns"]["ignore"] == ["\x1b[2Jnote"]
-
-
-SKIN = {"image_id": IDS, "label": ["rosé", 1], "is_valid": QUARTER, "lesion_id": PAIRS}
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_excels_unicode_text_is_read(encoding, table, folder):
-    text = table(SKIN).read_text("utf-8").replace(",", "\t")
-    (folder / "t.txt").write_bytes(f"\ufeff{text}".encode(encoding))
-    assert summary(open_data(folder / "t.txt")) == summary(open_data(table(SKIN)))
-
-
-def test_a_workbook_is_read_as_its_csv_file_is(table, folder):
-    xlsxwriter = pytest.importorskip("xlsxwriter")
-
-    def workbook(*names):
-        with xlsxwriter.Workbook(folder / "t.xlsx") as book:
-            book.add_worksheet("Notes").write_row(0, 0, ["Made by", "the clinic"])
-            for sheet in map(book.add_worksheet, names):
-                sheet.write(0, 0, "Spring batch")
-                for line, row in enumerate(rows_of(SKIN), 2):
-                    sheet.write_row(line, 1, row)
-                sheet.merge_range(3, 4, 4, 4, "merged")
-        return folder / "t.xlsx"
-
-    expected = summary(open_data(table(SKIN | {"lesion_id": ["merged"] * 2 + PAIRS[2:]})))
-    assert summary(open_data(workbook("Labels"))) == expected
-    question, data = asked(workbook("2023", "2024"))
-    assert "'2023', '2024'" in question and summary(data) == expected
-    (folder / "t.xlsx").write_text("path,label")
-    with pytest.raises(kc.UserError, match="not a readable workbook"):
-        open_data(folder / "t.xlsx")
-
-
-def test_a_quote_left_open_in_an_ignored_column_does_not_swallow_rows(folder):
-    (folder / "t.csv").write_text('path,label,note\n0.png,a,\n1.png,b,"5 inch\n2.png,a,\n')
-    with pytest.raises(kc.UserError, match=r"line 3.*quote left open"):
-        open_data(folder / "t.csv")
 
 
 @given(st.permutations(list(SKIN)), st.permutations(IDS), st.booleans())
