@@ -16,6 +16,8 @@ MISSING_EXTRAS = [name for name in EXTRAS if not find_spec(name)]
 os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"
 # Commands in processes of their own must round as this one does. Empty is TensorFlow's default.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "")
+# JAX compiles an initialiser for each shape of weight, and is four times as long optimising them.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 # Must come before TensorFlow's first operation.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2

@@ -31,7 +31,7 @@ def script(monkeypatch):
 
 @pytest.mark.slow
 def test_the_googlenet_ensemble(script, shapes, tmp_path, capsys):
-    script("googlenet_ensemble.py", shapes, tmp_path, *TOY)
+    script("googlenet_ensemble.py", shapes, tmp_path, *TOY, "--set=model=googlenet-4a")
     assert len(capsys.readouterr().out.splitlines()) == 3 * 8
     assert load_recipe(tmp_path / "googlenet-7/recipe.toml").width > 0.0625
 

@@ -40,7 +40,7 @@ slow = pytest.mark.slow
     scope="module",
     params=[
         "vgg11-bn",
-        *(pytest.param(n, marks=slow) for n in ("vgg11-lrn", "googlenet", "googlenet-bn")),
+        *(pytest.param(n, marks=slow) for n in ("vgg11-lrn", "googlenet", "googlenet-bn-4c")),
     ],
 )
 def mixed_run(request, shapes, tmp_path_factory):

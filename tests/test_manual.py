@@ -52,7 +52,7 @@ def test_every_example_runs(tmp_path, monkeypatch, cli):
         write_shapes(tmp_path / "flowers" / split, 4 - 2 * seed, seed, ["roses", "tulips"])
     Image.fromarray(shape_image(0, np.random.default_rng(9), (240, 260))).save("rose.jpg")
     validate = schema.validate
-    short = {"epochs": 1, "batch_size": 2, "views": 1, "tuning_fraction": 0.2}
+    short = {"epochs": 1, "batch_size": 2, "views": 1, "tuning_fraction": 0.2, "image_size": 96}
     for module in (schema, loading):
         monkeypatch.setattr(module, "validate", lambda values: validate({**values, **short}))
     for page in PAGES:

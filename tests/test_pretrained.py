@@ -106,8 +106,11 @@ def with_random_statistics(model):
 def test_timm_vggs(network, publish, crops):
     import safetensors.torch
     import timm
+    import torch
 
-    theirs = with_random_statistics(timm.create_model(network.replace("-", "_")))
+    with torch.device("meta"):  # timm's own random weights would be thrown away
+        empty = timm.create_model(network.replace("-", "_"))
+    theirs = with_random_statistics(empty.to_empty(device="cpu"))
     publish(network, lambda file: safetensors.torch.save_file(theirs.state_dict(), file))
     ours = BUILDERS[network](weights="imagenet", classifier_activation=None)
     assert_same_logits(ours, crops, torch_logits(theirs, crops))

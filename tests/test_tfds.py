@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -63,9 +65,12 @@ def test_an_unknown_name_is_refused():
 @pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 def test_the_real_fashion_mnist_builder_trains(tmp_path, monkeypatch):
     builder = tfds.builder_cls("fashion_mnist")
+    # TFDS takes a minute to prepare all 70,000.
+    monkeypatch.setattr(sys.modules[builder.__module__], "_TRAIN_EXAMPLES", 8000)
+    monkeypatch.setattr(sys.modules[builder.__module__], "_TEST_EXAMPLES", 1000)
     with serving(FASHION) as url:
         monkeypatch.setattr(builder, "URL", url + "/")
-        settings = {**TINY, "epochs": 1, "batch_size": 128, "precision": "auto"}
+        settings = {**TINY, "epochs": 1, "batch_size": 32, "precision": "auto"}
         model = kc.train("tfds:fashion_mnist", tmp_path / "run", **settings)
     assert kc.class_names(model)[0] == "T-shirt/top"
     assert np.max([row["val_accuracy"] for row in history_of(tmp_path / "run")]) > 0.7
