@@ -92,6 +92,7 @@ def memorised_share(network, optimizer, width=0.125):
     return share
 
 
+@pytest.mark.slow
 def test_the_deepest_plain_network_memorises_a_small_set():
     assert memorised_share("vgg19", "adam") == 1
 

@@ -149,7 +149,7 @@ def test_fully_convolutional_onnx_takes_any_size(network, tmp_path):
     np.testing.assert_allclose(probabilities(ours), probabilities(expected), atol=1e-4)
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("suffix", [pytest.param("", marks=slow), *SUFFIXES[1:]])
 def test_a_users_mixed_precision_logits_model_with_bgr_input_and_a_grid_pool(suffix, tmp_path):
     source = small(kc.VGG11, side=64)
     layer = source.get_layer("preprocessing")
@@ -166,7 +166,7 @@ def test_a_users_mixed_precision_logits_model_with_bgr_input_and_a_grid_pool(suf
     np.testing.assert_allclose(probabilities(ours), probabilities(expected), atol=1e-4)
 
 
-@pytest.mark.parametrize("suffix", ["", ".onnx"])
+@pytest.mark.parametrize("suffix", [pytest.param("", marks=slow), ".onnx"])
 def test_a_wrong_export_is_not_kept_and_harms_no_earlier_one(
     trained, suffix, tmp_path, monkeypatch
 ):

@@ -35,8 +35,10 @@ def test_an_export_predicts_and_is_inspected_without_a_framework(file, runtime, 
     [
         ("keras_convnets, keras", "tensorflow"),
         ("keras, keras_convnets", "tensorflow"),
-        ("keras_convnets, tensorflow, keras", "tensorflow"),
-        ("keras_convnets.models.layers.pooling, keras", "tensorflow"),
+        pytest.param("keras_convnets, tensorflow, keras", "tensorflow", marks=pytest.mark.slow),
+        pytest.param(
+            "keras_convnets.models.layers.pooling, keras", "tensorflow", marks=pytest.mark.slow
+        ),
         pytest.param("keras_convnets, keras", "jax", marks=pytest.mark.slow),
         pytest.param("keras, keras_convnets", "jax", marks=pytest.mark.slow),
     ],

@@ -24,7 +24,9 @@ def test_threads_and_later_calls_share_one_opening(run, tmp_path, monkeypatch):
     assert len(opened) == 1 and all(answer == answers[0] for answer in answers)
 
 
-@pytest.mark.parametrize("name", ["m.keras", "m.onnx", "served"])
+@pytest.mark.parametrize(
+    "name", ["m.keras", "m.onnx", pytest.param("served", marks=pytest.mark.slow)]
+)
 def test_a_file_that_was_written_again_is_opened_again(name, tmp_path):
     path = tmp_path / name
     for seed in range(2):

@@ -140,6 +140,7 @@ def test_large_kernels_stay_variables_that_no_convolution_reads(monkeypatch, tmp
     assert b"ExtractImagePatches" in (path / "saved_model.pb").read_bytes()
 
 
+@pytest.mark.slow
 def test_versions_count_up_and_each_weight_is_stored_once(tmp_path):
     model = small(kc.VGG11, width=0.5)
     (tmp_path / "9").mkdir()

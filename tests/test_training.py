@@ -151,6 +151,7 @@ def test_the_polyak_average_by_hand_with_statistics_that_fit_it():
     assert all(map(np.array_equal, model.get_weights(), before, strict=True))
 
 
+@pytest.mark.slow
 def test_the_averaged_weights_are_the_ones_validated_and_saved(shapes, tmp_path):
     model = kc.train(
         shapes,

@@ -180,7 +180,7 @@ def test_fine_tuning_is_kept_where_it_beats_the_solved_head(freeze, transfer, tm
     assert after == history_of(tmp_path)[-1]["val_accuracy"] > before + 0.08
 
 
-@pytest.mark.parametrize("rate", [0.05, 1e30])
+@pytest.mark.parametrize("rate", [0.05, pytest.param(1e30, marks=pytest.mark.slow)])
 def test_fine_tuning_that_does_harm_leaves_exactly_the_solved_model(
     rate, shapes, transfer, tmp_path, monkeypatch
 ):
@@ -220,6 +220,7 @@ def test_an_interrupted_run_resumes_exactly_and_without_repeating_the_pass(
     assert history_of(tmp_path / "broken") == history_of(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_only_new_images_are_embedded_unless_the_weights_or_the_geometry_change(
     copy, transfer, tmp_path, embedded
 ):
