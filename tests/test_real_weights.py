@@ -97,7 +97,7 @@ def test_dense_at_the_training_size_is_the_image_and_its_mirror(googlenet, caffe
 @pytest.fixture(scope="module")
 def blood(shared, googlenet_weights, tmp_path_factory):
     folder = tmp_path_factory.mktemp("blood")
-    settings = {"weights": googlenet_weights, "views": 1, "image_size": 224}
+    settings = {"weights": googlenet_weights, "views": 1, "image_size": 160}
     kc.train(shared / "data/blood", folder, recipe="linear-probe", **settings)
     return folder
 
