@@ -387,7 +387,7 @@ def test_the_real_vgg16_gives_timms_classes(column, options, vgg16, shared):
     rows = list(
         csv.DictReader((shared / "data/imagenet-sample-timm-vgg16.csv").read_text().splitlines())
     )
-    rows = rows[:: 2 if column == "center" else 8]  # dense takes four times as long
+    rows = rows[:: 1 if column == "center" else 4]  # dense takes four times as long
     results = kc.predict(
         vgg16, [shared / "data/imagenet-sample" / row["file"] for row in rows], **options
     )
